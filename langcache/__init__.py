@@ -1,0 +1,1 @@
+"""Makes LLM providers' prompt caches pay in LangChain and LangGraph."""

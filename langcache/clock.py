@@ -1,0 +1,86 @@
+"""Time, behind an interface that tests can replace."""
+
+import asyncio
+import heapq
+import itertools
+import logging
+import threading
+import time
+from collections.abc import Callable
+from typing import Protocol
+
+logger = logging.getLogger("langcache")
+
+
+class Timer:
+    """A scheduled callback."""
+
+    def __init__(self, callback: Callable[[], object]) -> None:
+        self._callback: Callable[[], object] | None = callback
+
+    def cancel(self) -> None:
+        self._callback = None
+
+    def fire(self) -> None:
+        """Run the callback, unless it was cancelled or has run."""
+        callback, self._callback = self._callback, None
+        if callback:
+            callback()
+
+
+class Clock(Protocol):
+    """All times are seconds since the Unix epoch, so that workers can compare them."""
+
+    def now(self) -> float: ...
+
+    def sleep(self, seconds: float) -> None: ...
+
+    async def asleep(self, seconds: float) -> None: ...
+
+    def call_at(self, when: float, callback: Callable[[], object]) -> Timer: ...
+
+
+class SystemClock:
+    """The real clock. One daemon thread waits for all timers, and only while there are any."""
+
+    def __init__(self) -> None:
+        self._timers: list[tuple[float, int, Timer]] = []
+        self._arrival = itertools.count()
+        self._changed = threading.Condition()
+        self._thread: threading.Thread | None = None
+
+    def now(self) -> float:
+        return time.time()
+
+    def sleep(self, seconds: float) -> None:
+        time.sleep(seconds)
+
+    async def asleep(self, seconds: float) -> None:
+        await asyncio.sleep(seconds)
+
+    def call_at(self, when: float, callback: Callable[[], object]) -> Timer:
+        timer = Timer(callback)
+        with self._changed:
+            heapq.heappush(self._timers, (when, next(self._arrival), timer))
+            if self._thread is None or not self._thread.is_alive():  # dead after a fork
+                self._thread = threading.Thread(target=self._run, name="langcache", daemon=True)
+                self._thread.start()
+            self._changed.notify()
+        return timer
+
+    def _run(self) -> None:
+        while timer := self._next_due():
+            try:
+                timer.fire()
+            except Exception:
+                logger.exception("A langcache timer failed.")
+
+    def _next_due(self) -> Timer | None:
+        with self._changed:
+            while self._timers:
+                remaining = self._timers[0][0] - self.now()
+                if remaining <= 0:
+                    return heapq.heappop(self._timers)[2]
+                self._changed.wait(remaining)
+            self._thread = None
+            return None

@@ -1,0 +1,1 @@
+"""Pure decisions: no LangChain, SDK, clock or I/O."""

@@ -1,0 +1,33 @@
+"""The one cost model. Every decision and every ledger line is priced here."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True, slots=True)
+class Rates:
+    """What one token costs on one route, for a prompt of one size."""
+
+    input: float
+    read: float
+    output: float = 0.0
+    writes: Mapping[int, float] = field(default_factory=dict)
+    """By TTL in seconds. A write price replaces the input price."""
+
+    def write(self, ttl: int | None = None) -> float:
+        """The price of a write; of the shortest-lived one if `ttl` has no price of its own."""
+        if ttl in self.writes:
+            return self.writes[ttl]
+        return self.writes[min(self.writes)] if self.writes else self.input
+
+    def prompt_cost(self, tokens: int, read: int, written: int, ttl: int | None = None) -> float:
+        """A prompt of `tokens`, of which some are read, some written and the rest plain."""
+        return read * self.read + written * self.write(ttl) + (tokens - read - written) * self.input
+
+    def miss_cost(self, tokens: int, ttl: int | None = None) -> float:
+        """The extra cost of writing `tokens` again instead of reading them."""
+        return tokens * (self.write(ttl) - self.read)
+
+    def write_gain(self, chance: float, ttl: int | None = None) -> float:
+        """The expected saving from writing one token that a later request reads with `chance`."""
+        return chance * self.miss_cost(1, ttl) - (self.write(ttl) - self.input)
