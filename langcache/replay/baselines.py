@@ -1,0 +1,74 @@
+"""What one conversation costs under a fixed setting, and the least that it could cost."""
+
+from math import ceil, inf
+from operator import add
+
+from langcache.planning.costs import Rates
+from langcache.planning.lifetime import ping_due
+from langcache.replay.traffic import Conversation
+
+Matrix = list[list[float]]
+"""A token's least cost from one state to another: uncached, then cached with each TTL."""
+
+
+def pings_sent(gap: float, ttl: int, limit: int) -> int:
+    """How many of `limit` pings fall due before a request that comes after `gap` seconds."""
+    return int(min(limit, gap / ping_due(0, ttl)))
+
+
+def survives(gap: float, ttl: int, pings: int) -> bool:
+    return gap <= pings * ping_due(0, ttl) + ttl
+
+
+def fixed_cost(conversation: Conversation, ttl: int, pings: int = 0) -> float:
+    """Every prompt is written with `ttl`, and a timer sends up to `pings` in each pause."""
+    rates, total, cached = conversation.rates, 0.0, 0
+    for request, gap, reused in conversation.steps():
+        sent = pings_sent(gap, ttl, pings)
+        total += rates.prompt_cost(request.tokens, cached, request.tokens - cached, ttl)
+        total += sent * request.tokens * rates.read
+        cached = reused if survives(gap, ttl, sent) else 0
+    return total
+
+
+def floor_cost(conversation: Conversation) -> float:
+    """The cost if each token took its own cheapest path, knowing the future, with exact pings.
+
+    The prompt is a stack of layers, one for each request that added tokens. A layer holds the
+    costs from its own request up to that of the layer above, so each request is multiplied in once.
+    """
+    rates, ttls = conversation.rates, conversation.ttls
+    layers: list[tuple[int, Matrix]] = []  # the first token of each, and its costs
+    states = range(len(ttls) + 1)
+    stay = [[0.0 if source == target else inf for target in states] for source in states]
+    last_use = [rates.input, *[min(rates.read, rates.input)] * len(ttls)]
+    total, held = 0.0, 0
+    for request, gap, reused in conversation.steps():
+        layers.append((held, stay))
+        held, path = request.tokens, stay
+        while layers:
+            start, costs = layers.pop()
+            path = costs if path is stay else _chain(costs, path)
+            total += (held - max(start, reused)) * min(map(add, path[0], last_use))
+            held = max(start, reused)
+            if start < reused:
+                layers.append((start, _chain(path, _step(rates, ttls, gap))))
+                break
+    return total
+
+
+def _step(rates: Rates, ttls: tuple[int, ...], gap: float) -> Matrix:
+    """One request and the pause after it."""
+    upkeep = [max(0, ceil(gap / ttl) - 1) * rates.read for ttl in ttls]
+    cold = [rates.input, *(rates.write(ttl) + cost for ttl, cost in zip(ttls, upkeep, strict=True))]
+    step = [cold]
+    for state, cost in enumerate(upkeep, 1):
+        warm = [min(rates.read, rates.input), *cold[1:]]
+        warm[state] = min(warm[state], rates.read + cost)
+        step.append(warm)
+    return step
+
+
+def _chain(first: Matrix, second: Matrix) -> Matrix:
+    columns = list(zip(*second, strict=True))
+    return [[min(map(add, row, column)) for column in columns] for row in first]

@@ -1,0 +1,50 @@
+"""Traffic to replay: when each request came and how much of the one before it repeated."""
+
+from collections.abc import Iterator, Sequence
+from math import inf
+
+from msgspec import Struct
+
+from langcache.planning.costs import Rates
+
+
+class Request(Struct, frozen=True, gc=False):
+    at: float
+    """Seconds, on one clock for all conversations."""
+    tokens: int
+    shared: int = 0
+    """Leading tokens that the conversation's previous request held too."""
+    tool: str | None = None
+    """The tool that the reply called."""
+    duration: float = 0.0
+
+
+class Conversation(Struct, frozen=True):
+    requests: Sequence[Request]
+    """In order of time."""
+    rates: Rates
+    site: str = ""
+    threaded: bool = False
+    first_turn: int = 0
+
+    @property
+    def ttls(self) -> tuple[int, ...]:
+        return tuple(sorted(self.rates.writes)) or (300,)
+
+    def steps(self) -> Iterator[tuple[Request, float, int]]:
+        """Each request, the seconds until the next, and how many tokens that one reuses."""
+        for index, request in enumerate(self.requests, 1):
+            if index == len(self.requests):
+                yield request, inf, 0
+            else:
+                after = self.requests[index]
+                yield (
+                    request,
+                    after.at - request.at,
+                    min(after.shared, after.tokens, request.tokens),
+                )
+
+
+def claude_rates(read: float) -> Rates:
+    """Claude's write prices and the given read price, in plain input tokens."""
+    return Rates(input=1.0, read=read, writes={300: 1.25, 3600: 2.0})
