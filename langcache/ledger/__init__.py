@@ -1,0 +1,1 @@
+"""What every call cost: records, prices, totals and the places they go."""

@@ -1,0 +1,77 @@
+"""One record for each attempt. The report, log, metrics and alerts all read it."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from langcache.planning.misses import Miss
+
+Kind = Literal["call", "summary", "ping", "prewarm", "storage"]
+
+
+class Call(Struct, kw_only=True):
+    """One request to a provider. `None` means unknown, or not applicable."""
+
+    at: float
+    """When it was sent, in seconds since the Unix epoch."""
+    kind: Kind = "call"
+    provider: str
+    model: str
+    thread: str | None = None
+    node: str | None = None
+    site: str | None = None
+    """A hash that stands for the place in the application that made the call."""
+    conversation: str | None = None
+    turn: int | None = None
+    """How many replies the prompt holds."""
+
+    input_tokens: int | None = None
+    """All of the prompt: plain, read and written."""
+    read_tokens: int | None = None
+    write_tokens: int | None = None
+    output_tokens: int | None = None
+    shared_tokens: int | None = None
+    """How much of the prompt repeats the start of the conversation's previous one."""
+    ttl_s: int | None = None
+    """The lifetime asked for at the last breakpoint."""
+
+    cost_usd: float | None = None
+    input_cost_usd: float | None = None
+    uncached_input_cost_usd: float | None = None
+    """What the input would have cost without caching: 0 for a request that only serves it."""
+    expected_input_cost_usd: float | None = None
+    """The estimate made before sending."""
+    expected_miss_usd: float | None = None
+    """The extra cost had the call been cold."""
+    assumed: bool = False
+    """The host is unknown, so its model's maker's rules and list prices stand in."""
+
+    miss: Miss | None = None
+    repinned: bool = False
+    """The first call after a compaction, which writes the new prefix."""
+    switched_from: str | None = None
+    """The route that served the conversation before, if a fallback left it for this one."""
+    reason: str | None = None
+    """Why langcache sent it as it did."""
+    error: str | None = None
+    """The type of the exception, for an attempt that failed."""
+    tool: str | None = None
+    """The first tool that the reply calls."""
+
+    duration_s: float = 0.0
+    first_token_s: float | None = None
+    """Known for streams only."""
+    waited_s: float = 0.0
+    """Time that langcache held the call back before sending."""
+
+    @property
+    def plain_tokens(self) -> int | None:
+        if self.input_tokens is None:
+            return None
+        return max(0, self.input_tokens - (self.read_tokens or 0) - (self.write_tokens or 0))
+
+    @property
+    def saved_usd(self) -> float | None:
+        if self.input_cost_usd is None or self.uncached_input_cost_usd is None:
+            return None
+        return self.uncached_input_cost_usd - self.input_cost_usd

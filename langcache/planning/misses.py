@@ -1,0 +1,48 @@
+"""The vocabulary of cache misses."""
+
+from enum import StrEnum
+
+from msgspec import Struct
+
+
+class Cause(StrEnum):
+    COLD = "cold"
+    UNMARKED = "unmarked"
+    EXPIRED = "expired"
+    BELOW_MINIMUM = "below_minimum"
+    TOOLS_CHANGED = "tools_changed"
+    SYSTEM_CHANGED = "system_changed"
+    HISTORY_CHANGED = "history_changed"
+    SETTINGS_CHANGED = "settings_changed"
+    COMPACTED = "compacted"
+    MODEL_CHANGED = "model_changed"
+    PROVIDER_MISS = "provider_miss"
+
+
+class Miss(Struct, frozen=True, kw_only=True):
+    """Why a call read less from the cache than it could have. Holds no prompt text."""
+
+    cause: Cause
+    place: str | None = None
+    """The tool, block or message that changed, such as `messages[3]`."""
+    offset: int | None = None
+    """The first character that differs there."""
+    looks_like: str | None = None
+    lost_tokens: int = 0
+    lost_usd: float | None = None
+    fix: str = ""
+    provider_reason: str | None = None
+
+    def __str__(self) -> str:
+        text = str(self.cause)
+        if self.place:
+            text += f" at {self.place}"
+        if self.offset is not None:
+            text += f", character {self.offset:,}"
+        if self.looks_like:
+            text += f" (looks like {self.looks_like})"
+        if self.lost_tokens:
+            text += f": {self.lost_tokens:,} tokens not read"
+        if self.lost_usd:
+            text += f", ${self.lost_usd:.4f} lost"
+        return f"{text}. {self.fix}"
