@@ -1,0 +1,115 @@
+"""What every simulated API has in common."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from langcache.testing.billing import Bill, list_price, listing
+from langcache.testing.exchange import ApiError, Exchange, Json
+from langcache.testing.prompt import Prompt, dumps
+from langcache.testing.replies import Reply
+from langcache.testing.rules.store import Assumptions, Moment, Store, Usage
+
+
+@dataclass
+class Backend:
+    """The state behind all of one fake provider's endpoints."""
+
+    assume: Assumptions
+    store: Store = field(default_factory=Store)
+
+
+@dataclass
+class Turn:
+    """A request that was accepted, and its outcome."""
+
+    id: str
+    request: Exchange
+    prompt: Prompt
+    usage: Usage
+    reply: Reply
+    bill: Bill = field(default_factory=Bill)
+    extras: Json = field(default_factory=dict)  # further fields of the response
+
+
+class Endpoint(ABC):
+    """One API of one vendor. A wire format implements it, and a vendor adjusts that."""
+
+    provider: str
+    seller: str  # the vendor's id in genai-prices
+    id_prefix = "msg_"
+    call_prefix = "call_"
+    stream_type = "text/event-stream"
+
+    def __init__(self, backend: Backend) -> None:
+        self.backend, self.store, self.assume = backend, backend.store, backend.assume
+
+    @abstractmethod
+    def read(self, request: Exchange) -> Prompt:
+        """Raises `ApiError` where the real API would refuse."""
+
+    @abstractmethod
+    def use_cache(self, request: Exchange, prompt: Prompt, at: Moment) -> Usage: ...
+
+    @abstractmethod
+    def response(self, turn: Turn) -> Json: ...
+
+    @abstractmethod
+    def events(self, turn: Turn) -> Iterator[bytes]: ...
+
+    @abstractmethod
+    def error(self, error: ApiError) -> Json: ...
+
+    @abstractmethod
+    def error_event(self) -> bytes:
+        """A server's failure in the middle of a stream."""
+
+    @abstractmethod
+    def overflow(self, size: int, window: int) -> ApiError: ...
+
+    def model(self, request: Exchange) -> str:
+        return str(request.body.get("model", ""))
+
+    def manage(self, request: Exchange) -> Json | None:
+        """Answer a request that is not for a model's turn."""
+        return None
+
+    def conclude(self, turn: Turn) -> None:
+        """Note what later requests may refer to, and add to `turn.extras`."""
+        return
+
+    def window(self, model: str) -> int:
+        listed = listing(self.seller, model)
+        return (listed and listed[1].context_window) or 1_000_000
+
+    def bill(self, turn: Turn) -> Bill:
+        return self.list_price(turn, self.seller)
+
+    def list_price(self, turn: Turn, seller: str, context: Json | None = None) -> Bill:
+        model, output = turn.prompt.model, turn.reply.tokens
+        return list_price(seller, model, turn.usage, output, turn.request.at, context)
+
+    def headers(self, outcome: Turn | ApiError) -> dict[str, str]:
+        return {}
+
+    def status(self, error: ApiError) -> int:
+        return error.status
+
+
+def sse(data: Json, event: str | None = None) -> bytes:
+    name = f"event: {event}\n" if event else ""
+    return f"{name}data: {dumps(data)}\n\n".encode()
+
+
+def pieces(text: str) -> list[str]:
+    """Text as a stream delivers it: in at most eight parts."""
+    size = max(8, -(-len(text) // 8))
+    return [text[start : start + size] for start in range(0, len(text), size)]
+
+
+def forced_tool(schemas: dict[str, Json], name: str | None) -> tuple[str, Json]:
+    """The tool that a request insists on: the one named, or else the first."""
+    name = name or next(iter(schemas), "")
+    if name not in schemas:
+        raise ApiError(f"tool_choice: tool '{name}' not found in provided tools")
+    return name, schemas[name]

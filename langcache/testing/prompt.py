@@ -1,0 +1,119 @@
+"""A request as a model reads it, whatever its wire format."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import accumulate
+from typing import Any
+
+import msgspec
+from xxhash import xxh3_128
+
+from langcache.testing.exchange import Json
+
+CHARS_PER_TOKEN = 4
+MEDIA_TOKENS = 1000
+SECTIONS = ("tools", "system", "messages")
+
+
+def tokens(chars: int) -> int:
+    return -(-chars // CHARS_PER_TOKEN)
+
+
+def dumps(value: Any) -> str:
+    return msgspec.json.encode(value).decode()
+
+
+def fingerprint(value: Any) -> str:
+    return xxh3_128(msgspec.json.encode(value)).hexdigest()
+
+
+def media(value: Any) -> str:
+    """Text that stands for an image or a file: particular to it, and of a fixed size."""
+    return fingerprint(value) * (MEDIA_TOKENS * CHARS_PER_TOKEN // 32)
+
+
+def without(block: Json, *names: str) -> Json:
+    return {name: value for name, value in block.items() if name not in names}
+
+
+@dataclass(slots=True)
+class Block:
+    """The smallest piece that can carry a marker. `text` is counted; `label` only has to match."""
+
+    section: str
+    role: str
+    kind: str
+    text: str
+    path: str = ""
+    ttl: str | None = None  # of its marker, if it has one
+    label: str = ""
+    message: int = -1
+
+    def head(self) -> bytes:
+        return f"\0{self.role}\0{self.kind}\0{self.label}\0".encode()
+
+
+@dataclass
+class Prompt:
+    """`settings` holds, for each section, the values whose change loses it and all after it."""
+
+    model: str
+    scope: str
+    blocks: list[Block]
+    settings: dict[str, Json] = field(default_factory=dict)
+    stream: bool = False
+    max_tokens: int | None = None
+    forced_tool: tuple[str, Json] | None = None
+    schema: Json | None = None
+    thinks: bool = False
+    notes: Json = field(default_factory=dict)  # what an endpoint needs again for its answer
+
+    @cached_property
+    def ends(self) -> list[int]:
+        """The tokens up to the end of each block."""
+        return [tokens(chars) for chars in accumulate(len(block.text) for block in self.blocks)]
+
+    @property
+    def tokens(self) -> int:
+        return self.ends[-1] if self.blocks else 0
+
+    @cached_property
+    def markers(self) -> list[int]:
+        return [index for index, block in enumerate(self.blocks) if block.ttl]
+
+    @cached_property
+    def digests(self) -> list[bytes]:
+        """The hash of everything up to the end of each block."""
+        digests = []
+        for hasher, block in self._walk():
+            hasher.update(block.text.encode())
+            digests.append(hasher.digest())
+        return digests
+
+    def steps(self, size: int) -> list[bytes]:
+        """The hash of everything up to each multiple of `size` tokens."""
+        digests, room = [], size * CHARS_PER_TOKEN
+        for hasher, block in self._walk():
+            start = 0
+            while len(block.text) - start >= room:
+                hasher.update(block.text[start : start + room].encode())
+                digests.append(hasher.digest())
+                start, room = start + room, size * CHARS_PER_TOKEN
+            hasher.update(block.text[start:].encode())
+            room -= len(block.text) - start
+        return digests
+
+    def section_digest(self, section: str) -> str:
+        blocks = [(block.label, block.text) for block in self.blocks if block.section == section]
+        return fingerprint(blocks)
+
+    def _walk(self) -> Iterator[tuple[xxh3_128, Block]]:
+        hasher, section = xxh3_128(f"{self.scope}\0{self.model}".encode()), ""
+        for block in self.blocks:
+            if block.section != section:
+                section = block.section
+                reached = SECTIONS[: SECTIONS.index(section) + 1]
+                hasher.update(msgspec.json.encode([self.settings.get(name) for name in reached]))
+            hasher.update(block.head())
+            yield hasher, block

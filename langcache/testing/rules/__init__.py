@@ -1,0 +1,1 @@
+"""Cache rules: what a request reads and writes, whatever its wire format."""

@@ -1,0 +1,123 @@
+"""Claude's cache: https://platform.claude.com/docs/en/build-with-claude/prompt-caching"""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import pairwise
+
+from langcache.testing.exchange import ApiError
+from langcache.testing.prompt import Block, Prompt
+from langcache.testing.rules.store import SECONDS, Assumptions, Moment, Store, Usage
+
+MAX_MARKERS = 4
+LOOKBACK = 20
+NEVER = (99, 0)
+
+
+@dataclass(frozen=True)
+class Claude:
+    """What depends on the model. A name that cannot be read is taken for Sonnet 5.5."""
+
+    family: str
+    version: tuple[int, int]
+
+    def since(self, **first: tuple[int, int]) -> bool:
+        """Whether this is at least the given version. Mythos goes with Fable."""
+        return self.version >= first.get(self.family.replace("mythos", "fable"), NEVER)
+
+    @property
+    def minimum(self) -> int:
+        if self.since(fable=(5, 0), opus=(5, 0), sonnet=(5, 5), haiku=(5, 5)):
+            return 512
+        if self.family == "opus":
+            return {(4, 5): 4096, (4, 6): 4096, (4, 7): 2048}.get(self.version, 1024)
+        if self.family == "haiku":
+            return 4096 if self.version >= (4, 5) else 2048
+        return 1024
+
+    @property
+    def window(self) -> int:
+        large = self.since(fable=(5, 0), opus=(4, 6), sonnet=(4, 5), haiku=(5, 5))
+        return 1_000_000 if large else 200_000
+
+    @property
+    def binds_thinking(self) -> bool:
+        """These models also think on every turn."""
+        return self.since(fable=(5, 1), opus=(5, 5), sonnet=(5, 6))
+
+    @property
+    def takes_forced_tools(self) -> bool:
+        return not self.since(fable=(5, 1), opus=(5, 5), sonnet=(5, 5))
+
+    @property
+    def keeps_old_thinking(self) -> bool:
+        return self.since(fable=(5, 0), opus=(4, 5), sonnet=(4, 6), haiku=(5, 0))
+
+    @property
+    def takes_system_messages(self) -> bool:
+        return self.since(fable=(5, 0), opus=(4, 8), sonnet=(5, 0), haiku=(5, 5))
+
+    @property
+    def default_effort(self) -> str:
+        return "medium" if self.since(opus=(5, 5), sonnet=(5, 6)) else "high"
+
+
+@lru_cache(maxsize=256)
+def claude(model: str) -> Claude:
+    family = re.search("fable|mythos|opus|sonnet|haiku", model)
+    version = re.search(r"claude-(?:[a-z]+-)?(\d)(?:[-.](\d)(?!\d))?", model)
+    if not (family and version):
+        return Claude("sonnet", (5, 5))
+    return Claude(family[0], (int(version[1]), int(version[2] or 0)))
+
+
+def check_markers(marked: list[Block], count: int) -> None:
+    if count > MAX_MARKERS:
+        raise ApiError(f"A maximum of 4 blocks with cache_control may be provided. Found {count}.")
+    for earlier, later in pairwise(marked):
+        if (earlier.ttl, later.ttl) == ("5m", "1h"):
+            raise ApiError(
+                f"{later.path}.cache_control.ttl: a ttl='1h' cache_control block must not come "
+                "after a ttl='5m' cache_control block. Note that blocks are processed in the "
+                "following order: `tools`, `system`, `messages`."
+            )
+
+
+def lookback(blocks: list[Block], marker: int, *, merge_runs: bool) -> Iterator[int]:
+    """The blocks that a marker can find an entry at, nearest first."""
+    positions = 0
+    for index in range(marker, -1, -1):
+        kind = blocks[index].kind
+        in_run = index < marker and kind in ("tool_use", "tool_result")
+        if not (merge_runs and in_run and kind == blocks[index + 1].kind):
+            positions += 1
+        if positions > LOOKBACK:
+            return
+        yield index
+
+
+def use_cache(
+    store: Store, prompt: Prompt, at: Moment, assume: Assumptions, *, minimum: int, merge_runs: bool
+) -> Usage:
+    markers = [index for index in prompt.markers if prompt.ends[index] >= minimum]
+    if not markers:
+        return Usage(prompt.tokens)
+    lives = {index: SECONDS[prompt.blocks[index].ttl or "5m"] for index in markers}
+    reached = {i for m in markers for i in lookback(prompt.blocks, m, merge_runs=merge_runs)}
+    hit = max((i for i in reached if store.get(prompt.digests[i], at.start)), default=-1)
+    longest = SECONDS["1h"]
+    if hit >= 0 and (entry := store.get(prompt.digests[hit], at.start)):
+        if not assume.short_read_keeps_long_life:
+            entry.ttl = min(entry.ttl, next(lives[m] for m in markers if m >= hit))
+        entry.expires = at.start + entry.ttl
+        if not assume.long_write_outlives_short_hit:
+            longest = entry.ttl
+    for index in markers:
+        if index > hit:
+            store.put(prompt.digests[index], at.start, at.begun, min(lives[index], longest))
+        elif index < hit and assume.markers_behind_hit_are_kept:
+            store.put(prompt.digests[index], at.start, at.begun, lives[index])
+    read = prompt.ends[hit] if hit >= 0 else 0
+    long_end = max([read, *(prompt.ends[m] for m in markers if lives[m] == SECONDS["1h"])])
+    return Usage(prompt.tokens, read, prompt.ends[markers[-1]] - read, long_end - read, "1h")

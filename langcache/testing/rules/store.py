@@ -1,0 +1,90 @@
+"""The entries that a provider holds, and the readings taken where its documents are silent."""
+
+from dataclasses import dataclass
+
+SECONDS = {"5m": 300.0, "30m": 1800.0, "1h": 3600.0, "12h": 43200.0}
+
+
+@dataclass(frozen=True)
+class Assumptions:
+    """Rules that no vendor states. Each default is the reading that costs the caller more.
+
+    Attributes:
+        long_write_outlives_short_hit: Claude keeps a 1h write for an hour even if it was made on
+            top of a 5m hit.
+        short_read_keeps_long_life: A read through a 5m marker renews a 1h entry for an hour.
+        markers_behind_hit_are_kept: Markers inside the part that was read get their entries
+            renewed, or made, for nothing.
+        thinking_change_keeps_system: A change of thinking or effort loses only Claude's messages.
+        further_images_keep_messages: Only the first image invalidates Claude's messages.
+        tool_turn_may_lack_thinking: With thinking "enabled", Claude continues a tool turn that
+            has none.
+        any_signature_is_valid: Reasoning that the fake did not issue is accepted, as a replay of
+            recorded histories needs.
+    """
+
+    long_write_outlives_short_hit: bool = False
+    short_read_keeps_long_life: bool = False
+    markers_behind_hit_are_kept: bool = False
+    thinking_change_keeps_system: bool = False
+    further_images_keep_messages: bool = False
+    tool_turn_may_lack_thinking: bool = False
+    any_signature_is_valid: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Moment:
+    """When a request starts, when its response begins, and when that ends."""
+
+    start: float
+    begun: float
+    ended: float
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    """Reads and writes are parts of `input`, and `long_write` is a part of `write`."""
+
+    input: int
+    read: int = 0
+    write: int = 0
+    long_write: int = 0
+    long_ttl: str | None = None
+
+    @property
+    def plain(self) -> int:
+        return self.input - self.read - self.write
+
+
+@dataclass(slots=True)
+class Entry:
+    ready: float
+    expires: float
+    ttl: float
+
+
+class Store:
+    """Entries by the hash of their prefix."""
+
+    def __init__(self) -> None:
+        self._entries: dict[bytes, Entry] = {}
+        self._sweep_at = 4096
+
+    def get(self, digest: bytes, now: float) -> Entry | None:
+        entry = self._entries.get(digest)
+        return entry if entry and entry.ready <= now < entry.expires else None
+
+    def put(self, digest: bytes, now: float, ready: float, ttl: float) -> None:
+        entry = self._entries.get(digest)
+        if entry and now < entry.expires:
+            entry.ready = min(entry.ready, ready)
+            entry.expires = max(entry.expires, now + ttl)
+            entry.ttl = max(entry.ttl, ttl)
+            return
+        self._entries[digest] = Entry(ready, now + ttl, ttl)
+        if len(self._entries) > self._sweep_at:
+            self._entries = {key: e for key, e in self._entries.items() if now < e.expires}
+            self._sweep_at = 2 * len(self._entries) + 4096
+
+    def clear(self) -> None:
+        self._entries.clear()

@@ -1,0 +1,1 @@
+"""Vendors that serve a wire format with their own rules, fields and errors."""

@@ -1,0 +1,1 @@
+"""Wire formats: how a request is read and checked, and how an answer is written."""

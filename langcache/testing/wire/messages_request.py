@@ -1,0 +1,268 @@
+"""Reads and checks a request in the format of Anthropic's Messages API."""
+
+import re
+from collections.abc import Iterator
+from itertools import groupby
+from typing import Any
+
+from langcache.testing.endpoint import forced_tool
+from langcache.testing.exchange import ApiError, Json
+from langcache.testing.prompt import Block, Prompt, dumps, media, without
+from langcache.testing.rules import thinking
+from langcache.testing.rules.claude import check_markers, claude
+from langcache.testing.rules.store import Assumptions
+
+FOREIGN = ("prompt_cache_breakpoint", "cachePoint")
+UNMARKABLE = (*thinking.THINKING, "fallback", "mcp_tool_listing")
+FOREIGN_TYPES = ("reasoning", "reasoning_content", "function_call", "image_url", "input_text")
+TOOL_ID = re.compile(r"[a-zA-Z0-9_-]+")
+
+
+def read_messages(body: Json, model: str, scope: str, assume: Assumptions) -> Prompt:
+    blocks = list(_blocks(body))
+    _check_system_messages(body["messages"], model)
+    _check_tool_pairs(blocks)
+    _mark(blocks, body.get("cache_control"))
+    choice, output = body.get("tool_choice") or {}, body.get("output_config") or {}
+    mode = (body.get("thinking") or {}).get("type")
+    prompt = Prompt(model, scope, _visible(blocks), stream=bool(body.get("stream")))
+    prompt.max_tokens = body["max_tokens"]
+    prompt.thinks = mode in ("enabled", "adaptive") or claude(model).binds_thinking
+    prompt.schema = (output.get("format") or body.get("output_format") or {}).get("schema")
+    if choice.get("type") in ("any", "tool"):
+        schemas = {tool["name"]: tool.get("input_schema", {}) for tool in body.get("tools", ())}
+        prompt.forced_tool = forced_tool(schemas, choice.get("name"))
+    _check_options(prompt, mode)
+    _check_thinking(prompt, body.get("thinking") or {}, assume)
+    prompt.settings = _settings(body, prompt, assume)
+    return prompt
+
+
+def extra_input(path: str) -> ApiError:
+    return ApiError(f"{path}: Extra inputs are not permitted")
+
+
+def _blocks(body: Json) -> Iterator[Block]:
+    for index, tool in enumerate(body.get("tools") or ()):
+        path, text = f"tools.{index}", dumps(without(tool, "cache_control"))
+        kind = "deferred" if tool.get("defer_loading") else "tool"
+        if kind == "deferred" and tool.get("cache_control"):
+            raise ApiError(f"{path}: a tool with defer_loading cannot have cache_control")
+        yield Block("tools", "", kind, text, path, _ttl(tool, path))
+    for index, part in enumerate(_parts(body.get("system") or [])):
+        yield _block(part, "system", "", f"system.{index}", -1)
+    if not body["messages"]:
+        raise ApiError("messages: at least one message is required")
+    for number, message in enumerate(body["messages"]):
+        role, path = message["role"], f"messages.{number}"
+        if role not in ("user", "assistant", "system"):
+            raise ApiError(f'{path}: Unexpected role "{role}".')
+        if role != "system" and len(message) > 2:
+            raise extra_input(f"{path}.{next(iter(without(message, 'role', 'content')))}")
+        last = number == len(body["messages"]) - 1
+        if not message["content"] and (role == "user" or (role == "assistant" and not last)):
+            raise ApiError(
+                f"{path}: all messages must have non-empty content except for the optional final "
+                "assistant message"
+            )
+        for index, part in enumerate(_parts(message["content"] or [])):
+            yield _block(part, "messages", role, f"{path}.content.{index}", number)
+
+
+def _parts(content: str | list[Json]) -> list[Json]:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+def _block(part: Json, section: str, role: str, path: str, message: int) -> Block:
+    ttl, kind, label = _ttl(part, path), part["type"], ""
+    if kind in FOREIGN_TYPES:
+        raise ApiError(f"{path}: Input tag '{kind}' does not match any of the expected tags")
+    if kind == "text":
+        text = part["text"]
+        _check_text(text, path, ttl)
+    elif kind == "tool_use":
+        text, label = part["name"] + dumps(part["input"]), part["id"]
+        if not TOOL_ID.fullmatch(label):
+            raise ApiError(f"{path}.tool_use.id: String should match pattern '^{TOOL_ID.pattern}$'")
+    elif kind == "tool_result":
+        text, label = _result_text(part, path), part["tool_use_id"]
+    elif kind in thinking.THINKING:
+        text, label = part.get("thinking", ""), part["signature" if kind == "thinking" else "data"]
+    else:
+        text = _other_text(part)
+    from_code = (part.get("caller") or {}).get("type", "").startswith("code_execution")
+    if ttl and (kind in UNMARKABLE or from_code):
+        raise extra_input(f"{path}.{kind}.cache_control")
+    if kind == "text" and any("cache_control" in cited for cited in part.get("citations") or ()):
+        raise extra_input(f"{path}.text.citations.0.cache_control")
+    return Block(section, role, kind, text, path, ttl, label, message)
+
+
+def _other_text(part: Json) -> str:
+    content = without(part, "cache_control")
+    binary = part["type"] in ("image", "document") and part["source"]["type"] != "text"
+    return media(content) if binary else dumps(content)
+
+
+def _result_text(result: Json, path: str) -> str:
+    texts = ["error"] if result.get("is_error") else []
+    for index, part in enumerate(_parts(result.get("content") or [])):
+        if _ttl(part, f"{path}.content.{index}"):
+            raise ApiError(
+                f"{path}.content.{index}.cache_control: cache_control may not be specified within "
+                "`tool_result.content`. Instead, place it directly on `tool_result`"
+            )
+        texts.append(part["text"] if part["type"] == "text" else _other_text(part))
+    return "\x1e".join(texts)
+
+
+def _check_text(text: str, path: str, ttl: str | None) -> None:
+    if not text and ttl:
+        raise ApiError(f"{path}.text: cache_control cannot be set for empty text blocks")
+    if not text:
+        raise ApiError(f"{path}: text content blocks must be non-empty")
+    if text.isspace():
+        raise ApiError(f"{path}: text content blocks must contain non-whitespace text")
+
+
+def _ttl(part: Json, path: str) -> str | None:
+    for name in FOREIGN:
+        if name in part:
+            raise extra_input(f"{path}.{name}")
+    return marker_ttl(part.get("cache_control"), f"{path}.cache_control")
+
+
+def marker_ttl(marker: Any, path: str) -> str | None:
+    if marker is None:
+        return None
+    if marker.get("type") != "ephemeral":
+        raise ApiError(f"{path}.type: Input should be 'ephemeral'")
+    for name in without(marker, "type", "ttl"):
+        raise extra_input(f"{path}.{name}")
+    if marker.get("ttl", "5m") not in ("5m", "1h"):
+        raise ApiError(f"{path}.ttl: Input should be '5m' or '1h'")
+    return str(marker.get("ttl", "5m"))
+
+
+def _mark(blocks: list[Block], top_level: Json | None) -> None:
+    """Apply the top-level marker, which needs a free slot, and check all of them together."""
+    count = sum(1 for block in blocks if block.ttl)
+    last = next((block for block in reversed(blocks) if block.kind not in UNMARKABLE), None)
+    if (ttl := marker_ttl(top_level, "cache_control")) and last:
+        if last.ttl not in (None, ttl):
+            raise ApiError(
+                f"cache_control: the top-level ttl='{ttl}' differs from ttl='{last.ttl}' on "
+                f"{last.path}.cache_control"
+            )
+        last.ttl, count = ttl, count + 1
+    check_markers([block for block in blocks if block.ttl], count)
+
+
+def _visible(blocks: list[Block]) -> list[Block]:
+    """Deferred tools are not in the prompt, nor are the messages that a compaction replaced."""
+    start = max((block.message for block in blocks if block.kind == "compaction"), default=0)
+    return [b for b in blocks if b.kind != "deferred" and not 0 <= b.message < start]
+
+
+def _check_system_messages(messages: list[Json], model: str) -> None:
+    roles = [role for role, _ in groupby(message["role"] for message in messages)]
+    for index in (index for index, role in enumerate(roles) if role == "system"):
+        if not claude(model).takes_system_messages:
+            raise ApiError("messages: role 'system' is not supported on this model")
+        if roles[index - 1 : index] != ["user"] or roles[index + 1 : index + 2] == ["user"]:
+            raise ApiError(
+                "messages: role 'system' must follow a 'user' message, and be last or be followed "
+                "by an 'assistant' message"
+            )
+
+
+def _check_tool_pairs(blocks: list[Block]) -> None:
+    waiting: dict[str, Block] = {}
+    for role, turn in groupby(blocks, lambda block: block.role):
+        for block in turn:
+            if block.kind == "tool_use":
+                if waiting.setdefault(block.label, block) is not block:
+                    raise ApiError(f"{block.path}: `tool_use` ids must be unique")
+            elif block.kind == "tool_result":
+                if not waiting.pop(block.label, None):
+                    raise ApiError(
+                        f"{block.path}: unexpected `tool_use_id` found in `tool_result` blocks: "
+                        f"{block.label}. Each `tool_result` block must have a corresponding "
+                        "`tool_use` block in the previous message."
+                    )
+            elif role != "assistant" and waiting:
+                break
+        if role != "assistant" and waiting:
+            break
+    if waiting:
+        raise ApiError(
+            f"messages.{next(iter(waiting.values())).message}: `tool_use` ids were found without "
+            f"`tool_result` blocks immediately after: {', '.join(waiting)}. Each `tool_use` block "
+            "must have a corresponding `tool_result` block in the next message."
+        )
+
+
+def _check_options(prompt: Prompt, thinking_mode: str | None) -> None:
+    model = claude(prompt.model)
+    if prompt.max_tokens is None or prompt.max_tokens < 0:
+        raise ApiError("max_tokens: Input should be greater than or equal to 0")
+    conflicts = {
+        "stream": prompt.stream,
+        "thinking.type: enabled": thinking_mode == "enabled",
+        "output_config.format": prompt.schema is not None,
+        "a tool_choice that forces tool use": prompt.forced_tool,
+    }
+    for name, present in conflicts.items():
+        if present and prompt.max_tokens == 0:
+            raise ApiError(f"max_tokens: 0 cannot be used with {name}")
+    if prompt.forced_tool and thinking_mode == "enabled":
+        raise ApiError("Thinking may not be enabled when tool_choice forces tool use.")
+    if prompt.forced_tool and not model.takes_forced_tools:
+        raise ApiError('tool_choice: type "tool" and "any" are not supported for this model.')
+    if thinking_mode == "disabled" and model.binds_thinking:
+        raise ApiError('"thinking.type.disabled" is not supported for this model.')
+
+
+def _check_thinking(prompt: Prompt, config: Json, assume: Assumptions) -> None:
+    if config.get("type") == "enabled":
+        if config["budget_tokens"] >= (prompt.max_tokens or 0):
+            raise ApiError("`max_tokens` must be greater than `thinking.budget_tokens`.")
+        kinds = {block.kind for block in prompt.blocks[thinking.turn_start(prompt.blocks) :]}
+        lacking = "tool_use" in kinds and kinds.isdisjoint(thinking.THINKING)
+        if lacking and not assume.tool_turn_may_lack_thinking:
+            raise ApiError(
+                "messages: Expected `thinking` or `redacted_thinking`, but found `tool_use`. When "
+                "`thinking` is enabled, a final `assistant` message must start with thinking."
+            )
+    if not assume.any_signature_is_valid:
+        behavior = (config.get("block_binding") or {}).get("prefix_mismatch_behavior")
+        prompt.notes["dropped"] = thinking.verify(prompt, drop_unbound=behavior == "drop_block")
+    thinking.strip_old(prompt)
+
+
+def _settings(body: Json, prompt: Prompt, assume: Assumptions) -> dict[str, Json]:
+    parts = [p for m in body["messages"] if isinstance(m["content"], list) for p in m["content"]]
+    results = [p.get("content") for p in parts if p["type"] == "tool_result"]
+    parts += [part for result in results if isinstance(result, list) for part in result]
+    images = sum(part["type"] == "image" for part in parts)
+    cited = any(
+        p["type"] == "document" and (p.get("citations") or {}).get("enabled") for p in parts
+    )
+    settings: dict[str, Json] = {
+        "tools": {},
+        "system": {
+            "speed": body.get("speed") == "fast",
+            "citations": cited,
+            "format": prompt.schema,
+        },
+        "messages": {
+            "tool_choice": body.get("tool_choice") or {"type": "auto"},
+            "images": bool(images) if assume.further_images_keep_messages else images,
+        },
+    }
+    config, model = body.get("thinking") or {}, claude(prompt.model)
+    mode = config.get("type", "adaptive" if model.binds_thinking else "disabled")
+    effort = (body.get("output_config") or {}).get("effort") or model.default_effort
+    section = "messages" if assume.thinking_change_keeps_system else "tools"
+    settings[section]["thinking"] = [mode, config.get("budget_tokens"), effort]
+    return settings
