@@ -3,16 +3,17 @@
 from bisect import bisect_left
 from collections.abc import Sequence
 from functools import lru_cache
-from math import ceil
 
 from msgspec import Struct, field
 
-EDGES = (240, 300, 600, 900, 1200, 1800, 2400, 3600, 5400, 7200, 14400)
+EDGES = (240, 300, 600, 900, 1200, 1800, 2400, 3000, 3600, 5400, 7200, 14400)
 """Where each span of a pause ends, in seconds. A pause that outlasts them all is over for good."""
 SPANS = len(EDGES)
 STARTS = (0, *EDGES)
 BRIEF = EDGES.index(300)
 HOUR = EDGES.index(3600)
+UNIT = 32
+"""The weight of a pause whose prompt is of typical size. Counts are whole, to stay short."""
 MEMORY = 400
 """How many pauses a span remembers before its counts are halved."""
 TICK = 16
@@ -37,54 +38,65 @@ class LifeTable(Struct, array_like=True):
     ended: list[int] = field(default_factory=_zeros)
     kept: list[int] = field(default_factory=_zeros)
     cohorts: dict[int, int] = {}
-    """Open pauses, counted by a time at or shortly after their start."""
+    """The weight of open pauses, by roughly when they started."""
 
-    def open(self, started: float) -> None:
-        cohort = ceil(started / TICK) * TICK
-        self.cohorts[cohort] = self.cohorts.get(cohort, 0) + 1
-        self._move(0, span_of(self.aged_at - cohort), 1)
+    def open(self, started: float, weight: int) -> None:
+        cohort = round(started / TICK) * TICK
+        self.cohorts[cohort] = self.cohorts.get(cohort, 0) + weight
+        self._move(0, span_of(self.aged_at - cohort), weight)
 
-    def withdraw(self, started: float) -> None:
+    def withdraw(self, started: float, weight: int) -> None:
         """Take an open pause out, along with the spans that it was seen to outlast.
 
         If its opening was lost, a neighbour goes instead. Lost endings leave as many pauses open
         for ever as lost openings take out, so the two cancel.
         """
-        cohorts = self.cohorts
-        cohort = ceil(started / TICK) * TICK
-        if cohort not in cohorts:
-            if not cohorts:
-                return
-            cohort = min((time for time in cohorts if time > cohort), default=max(cohorts))
-        cohorts[cohort] -= 1
-        if not cohorts[cohort]:
-            del cohorts[cohort]
-        self._move(span_of(self.aged_at - cohort), 0, 1)
+        cohorts, cohort = self.cohorts, round(started / TICK) * TICK
+        while weight and cohorts:
+            if cohort not in cohorts:
+                cohort = min(cohorts, key=lambda time: abs(time - started))
+            taken = min(weight, cohorts[cohort])
+            weight -= taken
+            cohorts[cohort] -= taken
+            if not cohorts[cohort]:
+                del cohorts[cohort]
+            self._move(span_of(self.aged_at - cohort), 0, taken)
 
-    def record(self, span: int, kept: bool) -> None:
-        self._move(0, span, 1)
-        self.ended[span] += 1
-        self.kept[span] += kept
+    def record(self, span: int, kept: bool, weight: int) -> None:
+        self._move(0, span, weight)
+        self.ended[span] += weight
+        self.kept[span] += kept * weight
 
     def age(self, now: float) -> None:
         """Count the spans that open pauses have outlasted by now, and merge old cohorts."""
         now = max(now, self.aged_at)
         cohorts: dict[int, int] = {}
         waiting = _zeros()
-        for time, count in self.cohorts.items():
-            width = max(TICK, 1 << int(max(0, now - time) / 4).bit_length())
-            merged = -(-time // width) * width
+        for group in self._neighbours(now):
+            weight = sum(self.cohorts[time] for time in group)
+            merged = sum(time * self.cohorts[time] for time in group) // weight
             span = span_of(now - merged)
-            self._move(span_of(self.aged_at - time), span, count)
+            for time in group:
+                self._move(span_of(self.aged_at - time), span, self.cohorts[time])
             if span < SPANS:
-                cohorts[merged] = cohorts.get(merged, 0) + count
-                waiting[span] += count
+                cohorts[merged] = weight
+                waiting[span] += weight
         self.cohorts, self.aged_at = cohorts, now
         self._fade(waiting)
 
+    def _neighbours(self, now: float) -> list[list[int]]:
+        """Cohorts, in groups of nearly the same age."""
+        groups: list[list[int]] = []
+        for time in sorted(self.cohorts):
+            if groups and time - groups[-1][0] < (now - time) / 6:
+                groups[-1].append(time)
+            else:
+                groups.append([time])
+        return groups
+
     def _fade(self, waiting: list[int]) -> None:
         # A burst's returns are counted before its absentees, so both must fit in memory.
-        memory = MEMORY
+        memory = MEMORY * UNIT
         for span in range(SPANS):
             memory += 4 * waiting[span]
             if self.outlasted[span] + self.ended[span] > memory:
@@ -105,7 +117,7 @@ class LifeTable(Struct, array_like=True):
         counts: list[float] = [a + b for a, b in zip(self.outlasted, self.ended, strict=True)]
         for time, count in self.cohorts.items():
             age = self.aged_at - time
-            if BRIEF < (span := span_of(age)) < SPANS:
+            if age > 0 and (span := span_of(age)) < SPANS:
                 counts[span] += count * (age - STARTS[span]) / (EDGES[span] - STARTS[span])
         return counts
 
@@ -129,16 +141,20 @@ class Outlook(Struct, frozen=True, array_like=True):
         """The outlook from `tables`, with this one counting as `weight` pauses in each span."""
         if not tables:
             return self
-        at_risk = [sum(span) + weight for span in zip(*(t.at_risk() for t in tables), strict=True)]
-
-        def blend(prior: tuple[int, ...], counts: list[list[int]]) -> tuple[int, ...]:
-            spans = zip(prior, map(sum, zip(*counts, strict=True)), at_risk, strict=True)
-            return tuple([int((old * weight + new * SCALE) / total) for old, new, total in spans])
-
-        return Outlook(
-            blend(self.ends, [table.ended for table in tables]),
-            blend(self.keeps, [table.kept for table in tables]),
-        )
+        at_risk = map(sum, zip(*(table.at_risk() for table in tables), strict=True))
+        ended = map(sum, zip(*(table.ended for table in tables), strict=True))
+        kept = map(sum, zip(*(table.kept for table in tables), strict=True))
+        ends, keeps = [], []
+        trust, before = 1.0, 0.0
+        spans = zip(self.ends, self.keeps, at_risk, ended, kept, strict=True)
+        for span, (old_ends, old_keeps, risk, new_ends, new_keeps) in enumerate(spans):
+            # The first few pauses to reach a span say little beside the many that are on their way.
+            prior = max(weight * UNIT, (before - risk) / 8)
+            ends.append(int((old_ends * trust * prior + new_ends * SCALE) / (risk + prior)))
+            keeps.append(int((old_keeps * trust * prior + new_keeps * SCALE) / (risk + prior)))
+            if span > BRIEF and old_ends:  # too hopeful for this span, so for the next as well
+                trust, before = min(1.0, ends[-1] / old_ends), max(before, risk) - new_ends
+        return Outlook(tuple(ends), tuple(keeps))
 
     def ended_by(self, seconds: float) -> float:
         """The chance that the next request starts within `seconds` of the last one's start."""

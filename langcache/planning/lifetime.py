@@ -23,7 +23,7 @@ class Lifetime(NamedTuple):
 
 class Pings(NamedTuple):
     limit: int
-    """How many to send, one each time `ping_due` comes, unless the conversation returns first."""
+    """How many this pause is worth in all, one each time `ping_due` comes."""
     reason: str
 
 
@@ -50,31 +50,43 @@ def choose_lifetime(
     # A long write on top of a short-lived entry is not known to outlive it.
     if long > short and (warm_ttl is None or warm_ttl >= long):
         paid = read_tokens / tokens if read_tokens else 0.0
-        if not short_pays or _long_pays(pauses, rhythm, rates, short, long, paid, keep_alive):
+        only_hope = not short_pays and pauses.stretches[0].rescued > 0
+        if only_hope or _long_pays(pauses, rhythm, rates, short, long, paid, keep_alive):
             long_chance = _chance(outlook, rates, long, keep_alive)
             if rates.write_gain(long_chance, long) > 0:
                 return Lifetime(long, long_chance, "pauses here often outlast the short TTL")
+    if chance < ASSUMED_CHANCE and not pauses.conclusive(rhythm.stage):
+        return Lifetime(short, ASSUMED_CHANCE, "nothing yet speaks against writing")
     if short_pays:
-        return Lifetime(short, chance, "the next request is likely to come in time")
-    if pauses.conclusive(rhythm.stage):
-        return Lifetime(short, chance, "the next request seldom comes in time")
-    return Lifetime(short, ASSUMED_CHANCE, "too little evidence against writing")
+        return Lifetime(short, chance, "the next request comes in time often enough")
+    return Lifetime(short, chance, "the next request seldom comes in time")
 
 
 def plan_pings(
-    pauses: Pauses, rhythm: Rhythm, rates: Rates, ttl: int, *, tokens: int, ping_cost: float
+    pauses: Pauses,
+    rhythm: Rhythm,
+    rates: Rates,
+    ttl: int,
+    *,
+    tokens: int,
+    ping_cost: float,
+    sent: int = 0,
 ) -> Pings:
-    """How many pings the open pause is worth, for an entry of `tokens` that lives `ttl` seconds."""
+    """How many pings the open pause is worth, for an entry of `tokens` that lives `ttl` seconds.
+
+    Ask when the reply comes, and again before each ping with the number `sent` so far: other
+    conversations may have shown more by then. Send it if `sent < limit`.
+    """
     miss_cost = rates.miss_cost(tokens, ttl)
-    if miss_cost <= ping_cost or miss_cost <= 0:
-        return Pings(0, "a ping costs as much as the miss")
+    if miss_cost <= (sent + 1) * ping_cost or miss_cost <= 0:
+        return Pings(sent, "pings would cost as much as the miss")
     if pauses.one_off(rhythm):
-        return Pings(0, "no recent first turn had a second")
-    # Rounding lets prompts of like size share one answer; rounding up keeps the total in bounds.
-    count, _ = _best_pings(pauses.outlook(rhythm), ttl, _round_up(ping_cost / miss_cost))
-    if count:
-        return Pings(count, "a late return is likely enough to pay for them")
-    return Pings(0, "a late return is too unlikely")
+        return Pings(sent, "no recent first turn had a second")
+    pauses.refresh(rhythm.started + sent * ping_due(0, ttl))
+    limit, _ = _best_pings(pauses.outlook(rhythm), ttl, _round_up(ping_cost / miss_cost), sent)
+    if limit > sent:
+        return Pings(limit, "a late return is likely enough to pay for them")
+    return Pings(sent, "a late return is too unlikely")
 
 
 def ping_due(touched: float, ttl: int) -> float:
@@ -92,15 +104,17 @@ def return_chance(pauses: Pauses, rhythm: Rhythm, now: float) -> float:
 
 
 def _round_up(share: float) -> float:
+    """So that prompts of like size share one answer, and the total stays in bounds."""
     return (int(share * 1000) + 1) / 1000
 
 
 @lru_cache(maxsize=1024)
-def _best_pings(outlook: Outlook, ttl: int, cost: float) -> tuple[int, float]:
+def _best_pings(outlook: Outlook, ttl: int, cost: float, sent: int = 0) -> tuple[int, float]:
     """The best number of pings and their expected gain, with `cost` and gain in misses."""
-    interval, unaided = ping_due(0, ttl), outlook.kept_by(ttl)
-    best, best_gain, spent = 0, 0.0, 0.0
-    for count in range(1, int(min(1 / cost, EDGES[-1] / interval)) + 1):
+    interval = ping_due(0, ttl)
+    unaided = outlook.kept_by(sent * interval + ttl)
+    best, best_gain, spent = sent, 0.0, 0.0
+    for count in range(sent + 1, int(min(1 / cost, EDGES[-1] / interval)) + 1):
         spent += cost * (1 - outlook.ended_by(count * interval))
         gain = outlook.kept_by(count * interval + ttl) - unaided - spent
         if gain > best_gain:

@@ -5,6 +5,7 @@ A pause runs from the start of one request to the start of the next, as a provid
 
 from collections.abc import Sequence
 from enum import IntEnum
+from math import log
 
 from msgspec import Struct, field
 from msgspec.structs import replace
@@ -13,7 +14,7 @@ from langcache.planning.life_table import (
     BRIEF,
     EDGES,
     MEMORY,
-    SPANS,
+    UNIT,
     LifeTable,
     Outlook,
     assumed,
@@ -29,7 +30,10 @@ class Stage(IntEnum):
     SECOND = 2
     LATER = 3
     AFTER_A_WAIT = 4
-    JOINED = 5
+    LARGE = 5
+    """Larger than most here, and so perhaps nearer to its end or to a compaction."""
+    LARGE_AFTER_A_WAIT = 6
+    JOINED = 7
     """Its earlier turns were not seen here, so its later ones may not be either."""
 
 
@@ -48,8 +52,11 @@ ENOUGH = 8
 REFRESH = 128
 """Outlooks are recomputed at least once in this many pauses or minutes."""
 STRETCHES = 4
-SURGE_STEP, SURGE_ALARM, SURGE_LIMIT = 3, 5, 16
-"""A cumulative sum test: up for a prompt return, down by one for a pause."""
+SURGE_DECAY, SURGE_ALARM, SURGE_LIMIT = 1.5, 6.0, 15.0
+"""A cumulative sum test (CUSUM), in log odds, that four in five now return promptly.
+
+It notices in a few calls what a long history of one-off requests would hide for hundreds.
+"""
 
 
 class Rhythm(Struct, frozen=True, array_like=True):
@@ -65,6 +72,7 @@ class Rhythm(Struct, frozen=True, array_like=True):
     table: str | None = None
     """Where the open pause is counted. None until the reply is known."""
     reply: str = TEXT
+    weight: int = 0
 
 
 class Stretch(Struct, array_like=True):
@@ -85,12 +93,14 @@ class Pauses(Struct):
     """By stage digit, then kind of reply."""
     stretches: list[Stretch] = field(default_factory=lambda: [Stretch() for _ in range(STRETCHES)])
     """By the number of lapses before them; the last holds all the rest."""
-    surges: list[int] = field(default_factory=lambda: [0] * len(Stage))
+    surges: list[float] = field(default_factory=lambda: [0.0] * len(Stage))
     unanswered: int = 0
     """First turns in a row with no thread, no tool call and no second turn."""
     answered: int = 0
     """Recent second turns: a site that has had many is given longer to show another."""
     seen: int = 0
+    mean_size: float = 0.0
+    mean_square_size: float = 0.0
     stale: int = 0
     refreshed_at: float = 0.0
     outlooks: dict[str, Outlook] = {}
@@ -125,8 +135,7 @@ class Pauses(Struct):
             gap = max(0.0, now - previous.started) / max(1, turn - previous.turn)
             self._close(previous, now, gap, 2 * shared_tokens >= min(tokens, previous.tokens))
             lapses = self._account(previous.lapses, gap, tokens, shared_tokens, ttls)
-            later = Stage.AFTER_A_WAIT if gap > WAIT else Stage.LATER
-            stage = Stage.SECOND if previous.stage < Stage.SECOND else later
+            stage = self._next_stage(previous.stage, gap, tokens)
             rhythm = Rhythm(turn, now, stage, tokens, previous.pauses + 1, lapses)
         self.refresh(now)
         return rhythm
@@ -138,21 +147,27 @@ class Pauses(Struct):
         key = f"{stage:d}{reply}"
         if key not in self.tables:
             key = key[:2]
-        self._table(key, now).open(rhythm.started)
+        self.seen += 1
+        weight = self._weigh(rhythm.tokens)
+        self._table(key, now).open(rhythm.started, weight)
         if stage is Stage.FIRST:
             self.unanswered = self.unanswered + 1 if tool is None else 0
-        self.surges[stage] = max(0, self.surges[stage] - 1)
-        self.seen += 1
+        self.surges[stage] = max(0.0, self.surges[stage] - SURGE_DECAY)
         self.stale += 1
-        return replace(rhythm, table=key, reply=reply)
+        return replace(rhythm, table=key, reply=reply, weight=weight)
 
     def refresh(self, now: float) -> None:
         """Take in the time that has passed, once enough has happened to change an outlook."""
-        if self.stale + abs(now - self.refreshed_at) / 60 < min(REFRESH, 1 + self.seen / 4):
+        if self.stale + max(0, now - self.refreshed_at) / 60 < min(REFRESH, 1 + self.seen / 4):
             return
         for table in self.tables.values():
             table.age(now)
-        self.outlooks, self.verdicts, self.stale, self.refreshed_at = {}, {}, 0, now
+        self.outlooks, self.verdicts, self.stale, self.refreshed_at = (
+            {},
+            {},
+            0,
+            max(now, self.refreshed_at),
+        )
         if sum(stretch.count for stretch in self.stretches) > 2 * MEMORY:
             self.stretches = [
                 Stretch(old.count / 2, old.carried / 2, old.added / 2, old.rescued / 2)
@@ -170,19 +185,18 @@ class Pauses(Struct):
         return rhythm.stage is Stage.FIRST and self.unanswered >= ENOUGH + self.answered
 
     def conclusive(self, stage: Stage) -> bool:
-        """Whether a poor outlook at this stage is reason enough not to write."""
+        """Whether enough pauses at this stage have run their course to trust its outlook."""
         if stage is Stage.JOINED or self.surges[stage] >= SURGE_ALARM:
             return False
         if stage not in self.verdicts:
             tables = self._select(f"{stage:d}")
+            settled = sum(table.settled() for table in tables)
+            if stage is Stage.FIRST and (plain := self.tables.get(f"{stage:d}{TEXT}")):
+                # No thread and no tool call promises more, so five minutes settle these.
+                tables = self._select(f"{stage:d}{ANY_TOOL}")
+                settled += plain.outlasted[BRIEF]
             waiting = sum(table.waiting() for table in tables)
-            if stage is Stage.FIRST:  # only a tool call promises more
-                waiting = sum(table.waiting() for table in self._select(f"{stage:d}{ANY_TOOL}"))
-                settled = sum(table.settled() + table.outlasted[BRIEF] for table in tables)
-                settled -= waiting
-            else:
-                settled = sum(table.settled() for table in tables)
-            self.verdicts[stage] = settled >= max(ENOUGH, waiting)
+            self.verdicts[stage] = settled >= max(ENOUGH * UNIT, waiting)
         return self.verdicts[stage]
 
     def _outlook(self, key: str) -> Outlook:
@@ -193,15 +207,31 @@ class Pauses(Struct):
             outlook = PRIORS[TEXT].given(self._select(""), PRIOR_WEIGHT)
         elif reply == "?":
             outlook = self._outlook("").given(self._select(stage), POOL_WEIGHT)
-        elif stage == "?":
+        elif stage != "?":
+            own = [self.tables[key]] if key in self.tables else []
+            outlook = self._outlook("?" + reply).given(own, POOL_WEIGHT)
+        elif reply in PRIORS:
             alike = [table for name, table in self.tables.items() if name[1:2] == reply]
             outlook = PRIORS[reply].given(alike, PRIOR_WEIGHT)
         else:
-            own = [self.tables[key]] if key in self.tables else []
-            weight = PRIOR_WEIGHT if reply[1:] else POOL_WEIGHT  # a slow tool is known to differ
-            outlook = self._outlook("?" + reply[:1]).given(own, weight)
+            same = [table for name, table in self.tables.items() if name[1:] == reply]
+            outlook = self._outlook("?" + ANY_TOOL).given(same, PRIOR_WEIGHT)
         self.outlooks[key] = outlook
         return outlook
+
+    def _next_stage(self, stage: Stage, gap: float, tokens: int) -> Stage:
+        if stage < Stage.SECOND:
+            return Stage.SECOND
+        if tokens * self.mean_size > self.mean_square_size:
+            return Stage.LARGE_AFTER_A_WAIT if gap > WAIT else Stage.LARGE
+        return Stage.AFTER_A_WAIT if gap > WAIT else Stage.LATER
+
+    def _weigh(self, tokens: int) -> int:
+        """A pause counts by what is at stake in it, next to the prompt of the average token."""
+        size, rate = max(1, tokens), 1 / min(self.seen, MEMORY)
+        self.mean_size += (size - self.mean_size) * rate
+        self.mean_square_size += (size * size - self.mean_square_size) * rate
+        return max(1, round(UNIT * min(2, size * self.mean_size / self.mean_square_size)))
 
     def _select(self, prefix: str) -> list[LifeTable]:
         return [table for key, table in self.tables.items() if key.startswith(prefix)]
@@ -215,33 +245,36 @@ class Pauses(Struct):
         stage, span = rhythm.stage, span_of(gap)
         if stage is Stage.FIRST:
             self.answered = min(MEMORY, self.answered + 1)
-            if self.unanswered > MEMORY:
+            if self.unanswered > MEMORY:  # those before this run no longer count
                 self.answered = 1
             self.unanswered = 0
         if span <= BRIEF:
             self._surge(stage)
-        if span == SPANS or now - rhythm.started > EDGES[-1]:
+        if now - rhythm.started > EDGES[-1]:
             return  # already counted as gone
         key = rhythm.table or ""
         if key in self.tables:
-            self.tables[key].withdraw(rhythm.started)
+            self.tables[key].withdraw(rhythm.started, rhythm.weight)
         if span > BRIEF and rhythm.reply != TEXT:
             key = f"{stage:d}{rhythm.reply}"
             self._favour(key, now)
         elif key not in self.tables:
             key = key[:2]
-        self._table(key, now).record(span, kept)
+        self._table(key, now).record(span, kept, rhythm.weight)
 
     def _favour(self, key: str, now: float) -> None:
         """Keep a table for this slow tool, in place of the one that was slow longest ago."""
-        self.tables[key] = self.tables.pop(key, None) or LifeTable(now)
+        self._table(key, now)
+        self.tables[key] = self.tables.pop(key)
         named = [name for name in self.tables if name[2:]]
         if len(named) > SLOW_TOOLS:
             del self.tables[named[0]]
             self.outlooks.pop(named[0], None)
 
     def _surge(self, stage: Stage) -> None:
-        self.surges[stage] = min(SURGE_LIMIT, self.surges[stage] + SURGE_STEP)
+        expected = self._outlook(f"{stage:d}?").ended_by(EDGES[BRIEF])
+        surprise = log(0.8 / min(0.25, max(0.02, expected)))
+        self.surges[stage] = min(SURGE_LIMIT, self.surges[stage] + SURGE_DECAY + surprise)
 
     def _note_unseen_turn(self) -> None:
         """Conversations go on out of sight, so those that seem to have gone may not have."""

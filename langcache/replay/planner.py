@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from heapq import heapify, heappop, heapreplace
 
-from langcache.planning.lifetime import choose_lifetime, plan_pings
+from langcache.planning.lifetime import choose_lifetime, ping_due, plan_pings
 from langcache.planning.pauses import Pauses, Rhythm
-from langcache.replay.baselines import pings_sent, survives
-from langcache.replay.traffic import Conversation
+from langcache.replay.baselines import survives
+from langcache.replay.traffic import Conversation, Request
 
 
 @dataclass(slots=True)
@@ -39,7 +39,7 @@ def planned_cost(
     bill = Bill()
     sites: defaultdict[str, Pauses] = defaultdict(Pauses)
     queue = [
-        (each.requests[0].at, index, _play(each, sites[each.site], keep_alive, bill))
+        (each.requests[0].at, index, _Player(each, sites[each.site], keep_alive, bill).play())
         for index, each in enumerate(conversations)
         if each.requests
     ]
@@ -54,55 +54,79 @@ def planned_cost(
     return bill
 
 
-def _play(
-    conversation: Conversation, pauses: Pauses, keep_alive: bool, bill: Bill
-) -> Iterator[float]:
-    """Bill one conversation, yielding each time that it has to wait for."""
-    rates, ttls = conversation.rates, conversation.ttls
-    rhythm: Rhythm | None = None
-    shared = read = 0
-    ttl = ttls[0]
-    for turn, (request, gap, reused) in enumerate(conversation.steps(), conversation.first_turn):
-        now, tokens = request.at, request.tokens
-        yield now
-        rhythm = pauses.resume(
-            rhythm,
-            now,
-            turn=turn,
-            tokens=tokens,
-            shared_tokens=shared,
-            threaded=conversation.threaded,
-            ttls=ttls,
-        )
-        lifetime = choose_lifetime(
-            pauses,
+@dataclass(slots=True)
+class _Player:
+    """One conversation and its cache entry. Its generators yield each time that they wait for."""
+
+    conversation: Conversation
+    pauses: Pauses
+    keep_alive: bool
+    bill: Bill
+    cached: int = 0
+    ttl: int = 0
+
+    def play(self) -> Iterator[float]:
+        conversation, pauses, bill = self.conversation, self.pauses, self.bill
+        rhythm: Rhythm | None = None
+        shared = 0
+        for turn, (request, gap, reused) in enumerate(
+            conversation.steps(), conversation.first_turn
+        ):
+            yield request.at
+            rhythm = pauses.resume(
+                rhythm,
+                request.at,
+                turn=turn,
+                tokens=request.tokens,
+                shared_tokens=shared,
+                threaded=conversation.threaded,
+                ttls=conversation.ttls,
+            )
+            self._send(request, rhythm, shared)
+            replied = request.at + min(request.duration, gap)
+            yield replied
+            rhythm = pauses.pause(rhythm, replied, tool=request.tool)
+            sent = 0
+            if self.keep_alive and request.duration < self.ttl and self._worth_a_ping(rhythm, 0):
+                while (due := (sent + 1) * ping_due(0, self.ttl)) <= gap:
+                    yield max(replied, request.at + due)
+                    if not self._worth_a_ping(rhythm, sent):
+                        break
+                    sent += 1
+            spent = sent * self.cached * conversation.rates.read
+            shared = reused
+            self.cached = min(reused, self.cached) if survives(gap, self.ttl, sent) else 0
+            bill.pings += sent
+            if self.cached:
+                bill.useful_pings += spent
+            else:
+                bill.wasted_pings += spent
+
+    def _send(self, request: Request, rhythm: Rhythm, shared: int) -> None:
+        rates, read = self.conversation.rates, self.cached
+        ttl, chance, _ = choose_lifetime(
+            self.pauses,
             rhythm,
             rates,
-            ttls,
-            tokens=tokens,
+            self.conversation.ttls,
+            tokens=request.tokens,
             read_tokens=read,
-            warm_ttl=ttl if read else None,
-            keep_alive=keep_alive,
-            now=now,
+            warm_ttl=self.ttl if read else None,
+            keep_alive=self.keep_alive,
+            now=request.at,
         )
-        cached, price = read, rates.input
-        if tokens > read and rates.write_gain(lifetime.chance, lifetime.ttl) > 0:
-            ttl = min(ttl, lifetime.ttl) if read else lifetime.ttl
-            cached, price = tokens, rates.write(lifetime.ttl)
-        bill.reads += read * rates.read
-        bill.expired += (shared - read) * price
-        bill.new_tokens += (tokens - shared) * price
+        price = rates.input
+        if request.tokens > read and rates.write_gain(chance, ttl) > 0:
+            self.ttl = min(self.ttl, ttl) if read else ttl
+            self.cached, price = request.tokens, rates.write(ttl)
+        self.bill.reads += read * rates.read
+        self.bill.expired += (shared - read) * price
+        self.bill.new_tokens += (request.tokens - shared) * price
 
-        replied = now + min(request.duration, gap)
-        yield replied
-        rhythm = pauses.pause(rhythm, replied, tool=request.tool)
-        sent, ping_cost = 0, cached * rates.read
-        if keep_alive and request.duration < ttl:
-            plan = plan_pings(pauses, rhythm, rates, ttl, tokens=cached, ping_cost=ping_cost)
-            sent = pings_sent(gap, ttl, plan.limit)
-        shared, read = reused, min(reused, cached) if survives(gap, ttl, sent) else 0
-        bill.pings += sent
-        if read:
-            bill.useful_pings += sent * ping_cost
-        else:
-            bill.wasted_pings += sent * ping_cost
+    def _worth_a_ping(self, rhythm: Rhythm, sent: int) -> bool:
+        rates, tokens = self.conversation.rates, self.cached
+        cost = tokens * rates.read
+        plan = plan_pings(
+            self.pauses, rhythm, rates, self.ttl, tokens=tokens, ping_cost=cost, sent=sent
+        )
+        return sent < plan.limit

@@ -23,13 +23,11 @@ class Conversation(Struct, frozen=True):
     requests: Sequence[Request]
     """In order of time."""
     rates: Rates
+    ttls: tuple[int, ...] = (300, 3600)
     site: str = ""
+    """Conversations of one site learn from each other."""
     threaded: bool = False
     first_turn: int = 0
-
-    @property
-    def ttls(self) -> tuple[int, ...]:
-        return tuple(sorted(self.rates.writes)) or (300,)
 
     def steps(self) -> Iterator[tuple[Request, float, int]]:
         """Each request, the seconds until the next, and how many tokens that one reuses."""

@@ -1,0 +1,233 @@
+"""Simulated input cost of the lifetime policy: `python -m benchmarks.lifetime [TRACE...]`."""
+
+import random
+import sys
+import time
+from collections.abc import Callable, Iterable, Sequence
+from itertools import accumulate
+from pathlib import Path
+
+import msgspec
+from msgspec.structs import replace
+
+from langcache.planning.lifetime import choose_lifetime, plan_pings
+from langcache.planning.pauses import Pauses
+from langcache.replay import Conversation, Request, claude_rates, replay
+from langcache.replay.baselines import fixed_cost
+from langcache.replay.files import read_recording
+from langcache.replay.planner import planned_cost
+from langcache.replay.pricing import at_read_price
+
+TRACES = Path(__file__).resolve().parents[2] / "shared" / "data" / "traces"
+READ_PRICES = (0.1, 0.05, 0.025)
+Traffic = Sequence[Conversation]
+
+
+def conversation(
+    gaps: Iterable[float],
+    start: float = 0.0,
+    *,
+    size: int = 10_000,
+    growth: int = 1_000,
+    tools: bool = False,
+    read: float = 0.05,
+) -> Conversation:
+    """A prompt that grows by `growth` a turn. With `tools`, all replies but the last call one."""
+    times = list(accumulate(gaps, initial=start))
+    requests = [
+        Request(
+            at,
+            size + turn * growth,
+            size + (turn - 1) * growth if turn else 0,
+            "tool" if tools and turn < len(times) - 1 else None,
+        )
+        for turn, at in enumerate(times)
+    ]
+    return Conversation(requests, claude_rates(read))
+
+
+def repeat(rng: random.Random, more: float, gap: Callable[[], float]) -> list[float]:
+    """Gaps, for as long as a coin that shows `more` keeps coming up."""
+    gaps = []
+    while rng.random() < more:
+        gaps.append(gap())
+    return gaps
+
+
+def one_long(rng: random.Random, turns: int, where: int | None = None) -> list[float]:
+    where = rng.randrange(turns) if where is None else where
+    return [900 if turn == where else 20 for turn in range(turns)]
+
+
+SHAPES: dict[str, Callable[[random.Random], list[float]]] = {
+    "quick turns": lambda rng: repeat(rng, 0.9, lambda: rng.expovariate(1 / 15)),
+    "one-off requests": lambda rng: [],
+    "a third go on": lambda rng: repeat(rng, 0.33, lambda: rng.uniform(10, 200)),
+    "always two turns": lambda rng: [5],
+    "chat with a long tail": lambda rng: repeat(rng, 0.8, lambda: rng.lognormvariate(4.5, 1.5)),
+    "slow chat": lambda rng: repeat(rng, 0.85, lambda: rng.lognormvariate(6, 1)),
+    "every 7 minutes": lambda rng: [420] * 12,
+    "every 50 minutes": lambda rng: [3000] * 8,
+    "every 3 hours": lambda rng: [10_800] * 5,
+    "one long pause": lambda rng: one_long(rng, 20),
+    "long pause first": lambda rng: one_long(rng, 30, 0),
+    "long pause last": lambda rng: one_long(rng, 20, 19),
+    "a tenth are slow": lambda rng: [600 if rng.random() < 0.1 else 10] * 15,
+}
+
+
+def synthetic(
+    shape: str, count: int, spacing: float, seed: int = 0, read: float = 0.05
+) -> list[Conversation]:
+    """`count` conversations of varied sizes that start `spacing` seconds apart on average."""
+    rng = random.Random(seed)
+    starts = accumulate(rng.expovariate(1 / spacing) for _ in range(count))
+    return [
+        conversation(
+            SHAPES[shape](rng),
+            start,
+            size=int(rng.lognormvariate(9, 0.7)),
+            growth=int(rng.lognormvariate(7, 0.7)),
+            read=read,
+        )
+        for start in starts
+    ]
+
+
+def rescheduled(traffic: Traffic, seed: int, spacing: float | None = None) -> Traffic:
+    """In a new order: `spacing` seconds apart, or each after the one before."""
+    moved, clock = [], 0.0
+    for each in random.Random(seed).sample(list(traffic), len(traffic)):
+        shift = clock - each.requests[0].at
+        moved.append(replace(each, requests=[replace(r, at=r.at + shift) for r in each.requests]))
+        clock = moved[-1].requests[-1].at if spacing is None else clock + spacing
+    return moved
+
+
+def fixed(traffic: Traffic, ttl: int, pings: int = 0) -> float:
+    return sum(fixed_cost(each, ttl, pings) for each in traffic)
+
+
+def best_timer(traffic: Traffic) -> float:
+    """The short TTL with the number of pings, up to 16, that turns out best."""
+    return min(fixed(traffic, 300, pings) for pings in range(1, 17))
+
+
+def load(path: Path, read: float) -> Traffic:
+    return at_read_price(read_recording(path).conversations, read).conversations
+
+
+def table(title: str, header: str, rows: Iterable[Sequence[str | float]]) -> None:
+    print(f"\n### {title}\n\n| {header} |\n{'|---' * (header.count('|') + 1)}|")
+    for row in rows:
+        print("|", " | ".join(c if isinstance(c, str) else f"{c:.3f}" for c in row), "|")
+
+
+def against_the_floor(path: Path, read: float) -> list[str | float]:
+    traffic = load(path, read)
+    totals = replay(traffic)
+    stock = [totals.uncached, totals.stock_short, totals.stock_long, best_timer(traffic)]
+    costs = [*stock, totals.langcache.total, totals.keep_alive.total]
+    return [name(path), str(read), *(cost / totals.floor for cost in costs)]
+
+
+def remainder(path: Path) -> list[str | float]:
+    totals = replay(load(path, 0.05))
+    bill = totals.keep_alive
+    parts = [bill.expired, bill.wasted_pings, bill.useful_pings, bill.reads + bill.new_tokens]
+    return [name(path), *(part / totals.floor for part in parts)]
+
+
+def rearranged(path: Path, read: float) -> list[str | float]:
+    whole = load(path, read)
+    halves = [whole[::2], whole[1::2]]
+    orders = [rescheduled(whole, seed, gap) for seed, gap in enumerate((None, None, 600, 30))]
+    row: list[str | float] = [name(path), str(read)]
+    for variants in (halves, orders):
+        default = [
+            planned_cost(each, keep_alive=False).total / min(fixed(each, 300), fixed(each, 3600))
+            for each in variants
+        ]
+        pinged = [planned_cost(each, keep_alive=True).total / best_timer(each) for each in variants]
+        row += [f"{min(ratios):.3f} to {max(ratios):.3f}" for ratios in (default, pinged)]
+    return row
+
+
+def against_stock(shape: str) -> list[str | float]:
+    runs = [synthetic(shape, 300, spacing, seed) for seed, spacing in enumerate((5, 120, 3600))]
+    stock = [fixed(run, 300) for run in runs]
+    row: list[str | float] = [shape, sum(fixed(run, 3600) for run in runs) / sum(stock)]
+    for keep_alive in (False, True):
+        ours = [planned_cost(run, keep_alive=keep_alive).total for run in runs]
+        ratios = [cost / base for cost, base in zip(ours, stock, strict=True)]
+        row.append(f"{min(ratios):.3f} to {max(ratios):.3f}")
+    return row
+
+
+def overhead(shape: str) -> list[str | float]:
+    """All four steps of a call, each taken by its longest path: cold, with keep-alive."""
+    traffic = synthetic(shape, 2000, 5)
+    calls = sorted(
+        (request.at, index, turn, request.tokens, request.shared)
+        for index, each in enumerate(traffic)
+        for turn, request in enumerate(each.requests)
+    )
+    pauses, rhythms, rates = Pauses(), {}, claude_rates(0.05)
+    began = time.process_time()
+    for now, index, turn, tokens, shared in calls:
+        rhythm = pauses.resume(
+            rhythms.get(index), now, turn=turn, tokens=tokens, shared_tokens=shared
+        )
+        choose_lifetime(
+            pauses,
+            rhythm,
+            rates,
+            (300, 3600),
+            tokens=tokens,
+            read_tokens=0,
+            warm_ttl=None,
+            keep_alive=True,
+            now=now,
+        )
+        rhythms[index] = rhythm = pauses.pause(rhythm, now)
+        plan_pings(pauses, rhythm, rates, 300, tokens=tokens, ping_cost=tokens * rates.read)
+    micros = (time.process_time() - began) / len(calls) * 1e6
+    return [shape, f"{micros:.0f}", f"{len(msgspec.msgpack.encode(pauses)):,}"]
+
+
+def name(path: Path) -> str:
+    return path.name.partition(".")[0]
+
+
+def main() -> None:
+    paths = [Path(argument) for argument in sys.argv[1:]] or sorted(TRACES.glob("*.jsonl.gz"))
+    if paths:
+        table(
+            "Recorded traces, as multiples of the floor",
+            "Trace | Read | Uncached | Stock 5m | Stock 1h | Best timer | langcache | Keep-alive",
+            (against_the_floor(path, read) for path in paths for read in READ_PRICES),
+        )
+        table(
+            "The bill with keep-alive at a read price of 0.05, as multiples of the floor",
+            "Trace | Sent again | Pings in vain | Pings that led to a read | Reads and new tokens",
+            map(remainder, paths),
+        )
+        table(
+            "Rearranged: langcache ÷ the better fixed TTL, and keep-alive ÷ the best timer",
+            "Trace | Read | Halves | Halves, keep-alive | Shuffled | Shuffled, keep-alive",
+            (rearranged(path, read) for path in paths for read in READ_PRICES),
+        )
+    table(
+        "Synthetic traffic, as multiples of stock 5m",
+        "Shape | Stock 1h | langcache | Keep-alive",
+        map(against_stock, SHAPES),
+    )
+    table(
+        "Overhead",
+        "Shape | Microseconds a call | Bytes stored for the site",
+        map(overhead, ("quick turns", "one-off requests", "chat with a long tail")),
+    )
+
+
+if __name__ == "__main__":
+    main()

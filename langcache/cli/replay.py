@@ -1,0 +1,125 @@
+"""`langcache replay`: what recorded traffic would cost under each cache policy."""
+
+import json
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+if TYPE_CHECKING:
+    from langcache.replay import Totals
+    from langcache.replay.pricing import Priced
+
+NAMED_LINES = 5
+
+
+@click.command()
+@click.argument("file", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@click.option("--model", metavar="[PROVIDER:]NAME", help="Price all traffic as this model.")
+@click.option(
+    "--read-price",
+    type=float,
+    help="Count in plain input tokens, with Claude's write prices and this read price (0 to 1).",
+)
+@click.option("--json", "as_json", is_flag=True, help="Print the totals as JSON.")
+def replay(file: Path, model: str | None, read_price: float | None, as_json: bool) -> None:
+    """Simulate the input bill of a call log or timing trace, with and without keep-alive."""
+    from rich.console import Console
+    from rich.progress import Progress
+
+    from langcache.replay import totals
+
+    if model and read_price is not None:
+        raise click.UsageError("Give --model or --read-price, not both.")
+    if read_price is not None and not 0 <= read_price <= 1:
+        raise click.BadParameter("must be from 0 to 1, such as 0.1.", param_hint="--read-price")
+    priced = _load(file, model, read_price)
+    requests = sum(len(each.requests) for each in priced.conversations)
+    console = Console(stderr=True)
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
+        task = progress.add_task("Replaying", total=requests * totals.PASSES)
+        result = totals.replay(priced.conversations, lambda done: progress.advance(task, done))
+    (_print_json if as_json else _print_table)(result, priced, requests)
+
+
+def _load(file: Path, model: str | None, read_price: float | None) -> "Priced":
+    from langcache.replay.files import read_recording
+    from langcache.replay.pricing import at_list_prices, at_read_price
+
+    try:
+        recording = read_recording(file)
+    except (ValueError, OSError) as error:
+        raise click.ClickException(f"{click.format_filename(file)}: {error}") from None
+    for line, problem in recording.unreadable[:NAMED_LINES]:
+        click.echo(f"Skipped line {line}: {problem}", err=True)
+    if (more := len(recording.unreadable) - NAMED_LINES) > 0:
+        click.echo(f"Skipped {more:,} more.", err=True)
+    if read_price is not None:
+        return at_read_price(recording.conversations, read_price)
+    try:
+        priced = at_list_prices(recording.conversations, time.time(), model)
+    except ValueError as error:
+        raise click.ClickException(str(error)) from None
+    if priced.read_price is not None:
+        click.echo("No model here has a known price. Set --model or --read-price.", err=True)
+    for name, count in priced.left_out.most_common():
+        click.echo(f"Left out {count:,} conversations on {name!r}: no known price.", err=True)
+    return priced
+
+
+def _costs(result: "Totals") -> dict[str, float]:
+    return {
+        "uncached": result.uncached,
+        "stock_5m": result.stock_short,
+        "stock_1h": result.stock_long,
+        "langcache": result.langcache.total,
+        "keep_alive": result.keep_alive.total,
+        "floor": result.floor,
+    }
+
+
+def _print_json(result: "Totals", priced: "Priced", requests: int) -> None:
+    summary = {
+        "unit": "usd" if priced.read_price is None else "input_tokens",
+        "conversations": len(priced.conversations),
+        "requests": requests,
+        "pings": result.keep_alive.pings,
+    }
+    click.echo(json.dumps(summary | _costs(result)))
+
+
+def _print_table(result: "Totals", priced: "Priced", requests: int) -> None:
+    from rich import box
+    from rich.console import Console
+    from rich.table import Column, Table
+
+    def money(cost: float) -> str:
+        if priced.read_price is not None:
+            return f"{cost:,.0f}"
+        return f"${cost:,.{2 if result.floor >= 1 else 4}f}"
+
+    unit = "at list prices"
+    if priced.read_price is not None:
+        unit = f"in plain input tokens, with reads at {priced.read_price:g}"
+    click.echo(f"{requests:,} requests in {len(priced.conversations):,} conversations")
+    click.echo(f"Simulated input cost, {unit}")
+    costs = _costs(result)
+    labels = {name: name.replace("_", " ") for name in costs}
+    labels["keep_alive"] = "langcache with keep-alive"
+    if all(len(each.ttls) == 1 for each in priced.conversations):
+        labels["stock_5m"] = "stock"
+        del labels["stock_1h"]
+    figures = [Column(header, justify="right") for header in ("Cost", "Times the floor")]
+    table = Table("Policy", *figures, box=box.SIMPLE_HEAD)
+    for name, label in labels.items():
+        multiple = f"{costs[name] / result.floor:.3f}" if result.floor else "-"
+        table.add_row(label, money(costs[name]), multiple)
+    Console().print(table)
+    saving = result.langcache.total - result.keep_alive.total
+    if result.keep_alive.pings:
+        verb, share = "save" if saving >= 0 else "lose", abs(saving) / (result.langcache.total or 1)
+        pings = f"{result.keep_alive.pings:,} pings"
+        click.echo(f"Keep-alive would {verb} {money(abs(saving))} ({share:.1%}), with {pings}.")
+    else:
+        click.echo("Keep-alive would send no pings.")
