@@ -1,0 +1,15 @@
+"""The `langcache` command. Each subcommand imports what it needs when it runs."""
+
+import click
+
+from langcache.cli.replay import replay
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="langchain-prompt-cache")
+def main() -> None:
+    """See what prompt caching costs and saves."""
+
+
+for command in (replay,):
+    main.add_command(command)

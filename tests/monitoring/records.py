@@ -1,0 +1,55 @@
+"""Records as the ledger makes them, at $2 for a million input tokens."""
+
+from langcache.ledger.log import CallLog
+from langcache.ledger.records import Call
+from langcache.planning.misses import Cause, Miss
+
+START = 1_800_000_000.0
+INPUT, READ, WRITE, OUTPUT = 2e-6, 0.1e-6, 2.5e-6, 10e-6
+
+
+def record(at=0.0, *, read=0, written=0, plain=0, cause=None, **fields):
+    tokens = read + written + plain
+    spent = read * READ + written * WRITE + plain * INPUT
+    values = {
+        "provider": "anthropic",
+        "model": "claude-sonnet-5-5",
+        "input_tokens": tokens,
+        "read_tokens": read,
+        "write_tokens": written,
+        "output_tokens": 100,
+        "cost_usd": spent + 100 * OUTPUT,
+        "input_cost_usd": spent,
+        "uncached_input_cost_usd": tokens * INPUT,
+    }
+    if cause:
+        lost = 0 if cause == "cold" else written
+        values["miss"] = Miss(
+            cause=Cause(cause),
+            lost_tokens=lost,
+            lost_usd=lost * (WRITE - READ),
+            fix=f"The fix for {cause}.",
+        )
+    return Call(at=START + at, **values | fields)
+
+
+def warm(at=0.0, **fields):
+    return record(at, read=9000, written=1000, **fields)
+
+
+def broken(at=0.0, **fields):
+    return record(at, written=10_000, cause="system_changed", **fields)
+
+
+def unpriced(at=0.0, **fields):
+    unknown = ("cost_usd", "input_cost_usd", "uncached_input_cost_usd")
+    return record(
+        at, plain=500, read_tokens=None, write_tokens=None, **dict.fromkeys(unknown), **fields
+    )
+
+
+def write_log(path, calls):
+    log = CallLog(path)
+    for call in calls:
+        log(call)
+    return path
