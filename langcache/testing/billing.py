@@ -1,7 +1,7 @@
 """List prices: genai-prices, and a small table for what it lacks."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from datetime import UTC, datetime
 from functools import lru_cache
 from typing import Any
@@ -22,6 +22,9 @@ class Bill:
     input_usd: float = 0.0
     output_usd: float = 0.0
     units: float = 0.0
+
+    def __add__(self, other: "Bill") -> "Bill":
+        return Bill(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
 
     def times(self, factor: float) -> "Bill":
         return Bill(self.input_usd * factor, self.output_usd * factor, self.units)

@@ -1,6 +1,11 @@
-"""Real LangChain chat models whose clients reach only the fake provider."""
+"""Real LangChain chat models whose clients reach only the fake provider.
+
+Each package is imported when it is asked for, since most are optional.
+"""
 
 from collections.abc import Callable
+from functools import partial
+from typing import cast
 
 import httpx2
 from langchain_core.language_models import BaseChatModel
@@ -9,6 +14,7 @@ from langcache.testing.exchange import Json
 from langcache.testing.transport import Transport
 
 KEY = "fake-key"
+AWS: Json = {"region_name": "us-east-1", "aws_access_key_id": KEY, "aws_secret_access_key": KEY}
 
 
 def chat_model(spec: str, transport: Transport, options: Json) -> BaseChatModel:
@@ -42,7 +48,103 @@ def _openai(transport: Transport, options: Json) -> BaseChatModel:
     return model
 
 
+def _azure_openai(transport: Transport, options: Json) -> BaseChatModel:
+    from langchain_openai import AzureChatOpenAI
+
+    usual: Json = {"api_key": KEY, "api_version": "2025-04-01-preview"}
+    if "base_url" not in options:
+        usual |= {"azure_endpoint": "https://fake.openai.azure.com", "stream_usage": True}
+    return AzureChatOpenAI(**{**usual, **options, **_http_clients(transport)})
+
+
+def _deepseek(transport: Transport, options: Json) -> BaseChatModel:
+    from langchain_deepseek import ChatDeepSeek
+
+    return ChatDeepSeek(**{"api_key": KEY, **options, **_http_clients(transport)})
+
+
+def _qwen(transport: Transport, options: Json) -> BaseChatModel:
+    from langchain_qwq import ChatQwen  # type: ignore[import-untyped,unused-ignore]
+
+    model: BaseChatModel = ChatQwen(**{"api_key": KEY, **options, **_http_clients(transport)})
+    return model
+
+
+def _openrouter(transport: Transport, options: Json) -> BaseChatModel:
+    import httpx
+    from langchain_openrouter import ChatOpenRouter
+
+    model = ChatOpenRouter(**{"api_key": KEY, **options})
+    sdk = model.client.sdk_configuration
+    settings: Json = {"transport": transport.for_library(httpx), "headers": sdk.client.headers}
+    sdk.client, sdk.async_client = httpx.Client(**settings), httpx.AsyncClient(**settings)
+    return model
+
+
+def _google_genai(transport: Transport, options: Json) -> BaseChatModel:
+    from langchain_google_genai import ChatGoogleGenerativeAI
+
+    client_args = {**options.get("client_args", {}), "transport": transport}
+    usual = {"api_key": KEY, "vertexai": False}
+    if options.get("vertexai") and not options.get("credentials"):
+        raise ValueError(
+            "With vertexai=True, pass dummy credentials, or Google's SDK seeks real ones."
+        )
+    return ChatGoogleGenerativeAI(**{**usual, **options, "client_args": client_args})
+
+
+def _vertex(transport: Transport, options: Json) -> BaseChatModel:
+    from anthropic import AnthropicVertex, AsyncAnthropicVertex
+    from langchain_anthropic import ChatAnthropic
+
+    settings: Json = {"project_id": "fake-project", "region": "global", "access_token": KEY}
+    settings["timeout"] = None  # as ChatAnthropic's own; the SDK's default demands streaming
+    for name in ("project_id", "region", "base_url", "max_retries", "timeout"):
+        if name in options:
+            settings[name] = options.pop(name)
+    http = _http_clients(transport)
+    clients = {
+        "client": AnthropicVertex(**settings, http_client=http["http_client"]),
+        "async_client": AsyncAnthropicVertex(**settings, http_client=http["http_async_client"]),
+    }
+    return ChatAnthropic(**{**options, **clients})
+
+
+def _anthropic_bedrock(transport: Transport, options: Json) -> BaseChatModel:
+    from langchain_aws import ChatAnthropicBedrock
+
+    model, http = ChatAnthropicBedrock(**{**AWS, **options}), _http_clients(transport)
+    # The class takes no HTTP client, so the SDK clients that it caches are replaced by copies.
+    vars(model).update(
+        _client=model._client.with_options(http_client=http["http_client"]),
+        _async_client=model._async_client.with_options(http_client=http["http_async_client"]),
+    )
+    return model
+
+
+def _boto(class_name: str, transport: Transport, options: Json) -> BaseChatModel:
+    import langchain_aws
+
+    from langcache.testing.boto import connect
+
+    if "application-inference-profile" in options["model"] and not options.get("base_model"):
+        raise ValueError("An inference profile needs base_model, or LangChain asks AWS for it.")
+    model = getattr(langchain_aws, class_name)(**{**AWS, **options})
+    connect(model.client, transport)
+    connect(model.bedrock_client, transport)
+    return cast(BaseChatModel, model)
+
+
 BUILDERS: dict[str, Callable[[Transport, Json], BaseChatModel]] = {
     "anthropic": _anthropic,
+    "anthropic_bedrock": _anthropic_bedrock,
+    "azure_openai": _azure_openai,
+    "bedrock": partial(_boto, "ChatBedrock"),
+    "bedrock_converse": partial(_boto, "ChatBedrockConverse"),
+    "deepseek": _deepseek,
+    "google_genai": _google_genai,
     "openai": _openai,
+    "openrouter": _openrouter,
+    "qwen": _qwen,
+    "vertex": _vertex,
 }

@@ -3,11 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from random import Random
 
 from langcache.testing.billing import Bill, list_price, listing
 from langcache.testing.exchange import ApiError, Exchange, Json
 from langcache.testing.prompt import Prompt, dumps
 from langcache.testing.replies import Reply
+from langcache.testing.rules.gemini import CachedContent
 from langcache.testing.rules.store import Assumptions, Moment, Store, Usage
 
 
@@ -16,7 +18,15 @@ class Backend:
     """The state behind all of one fake provider's endpoints."""
 
     assume: Assumptions
+    cached_token_details: bool
+    miss_rate: float
     store: Store = field(default_factory=Store)
+    cached_contents: dict[str, CachedContent] = field(default_factory=dict)
+    chance: Random = field(default_factory=lambda: Random(0))
+
+    def misses(self) -> bool:
+        """Whether a cache that promises no hit fails this time."""
+        return self.chance.random() < self.miss_rate
 
 
 @dataclass
@@ -25,6 +35,7 @@ class Turn:
 
     id: str
     request: Exchange
+    at: Moment
     prompt: Prompt
     usage: Usage
     reply: Reply

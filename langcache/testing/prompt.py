@@ -98,7 +98,7 @@ class Prompt:
             start = 0
             while len(block.text) - start >= room:
                 hasher.update(block.text[start : start + room].encode())
-                digests.append(hasher.digest())
+                digests.append(b"step" + hasher.digest())
                 start, room = start + room, size * CHARS_PER_TOKEN
             hasher.update(block.text[start:].encode())
             room -= len(block.text) - start

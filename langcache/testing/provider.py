@@ -13,13 +13,15 @@ from langchain_core.language_models import BaseChatModel
 
 from langcache.clock import Clock
 from langcache.testing import clients, server
+from langcache.testing.billing import Bill
 from langcache.testing.clock import VirtualClock
 from langcache.testing.endpoint import Backend, Endpoint, Turn
 from langcache.testing.exchange import ApiError, Delivery, Exchange
 from langcache.testing.faults import Fault, Outage
 from langcache.testing.prompt import Prompt, fingerprint
 from langcache.testing.replies import Reply, complete
-from langcache.testing.routes import route
+from langcache.testing.routes import PROVIDERS, route
+from langcache.testing.rules.gemini import CachedContent
 from langcache.testing.rules.store import Assumptions, Moment
 from langcache.testing.transport import Transport
 from langcache.testing.wire.chat import Chat
@@ -36,6 +38,8 @@ class FakeProvider:
         generation_time: Seconds from a response's beginning to its end.
         context_window: Replaces every model's window, or those of the models that it names.
         keep_bodies: If false, exchanges lose `raw`, `body` and `headers` once they are answered.
+        cached_token_details: Whether a self-hosted server reports its cached tokens.
+        miss_rate: The share of Gemini's implicit hits that are lost, by seeded chance.
         assume: Other readings of the rules that no vendor states.
     """
 
@@ -47,6 +51,8 @@ class FakeProvider:
         generation_time: float = 0.0,
         context_window: int | Mapping[str, int] | None = None,
         keep_bodies: bool = True,
+        cached_token_details: bool = True,
+        miss_rate: float = 0.0,
         assume: Assumptions | None = None,
     ) -> None:
         self.clock: Any = clock or VirtualClock()
@@ -57,7 +63,7 @@ class FakeProvider:
         self.requests: list[Exchange] = []
         self.respond: Callable[[Exchange], Reply | str | None] | None = None
         self.transport = Transport(self.handle, self.clock)
-        self._backend = Backend(assume or Assumptions())
+        self._backend = Backend(assume or Assumptions(), cached_token_details, miss_rate)
         self._endpoints: dict[type[Endpoint], Endpoint] = {}
         self._script: deque[Reply | str] = deque()
         self._outages: list[Outage] = []
@@ -67,16 +73,31 @@ class FakeProvider:
 
     @property
     def cost_usd(self) -> float:
-        return math.fsum(request.cost_usd for request in self.requests)
+        return math.fsum(request.cost_usd for request in self.requests) + self._storage().input_usd
 
     @property
     def input_cost_usd(self) -> float:
-        return math.fsum(request.input_cost_usd for request in self.requests)
+        return (
+            math.fsum(request.input_cost_usd for request in self.requests)
+            + self._storage().input_usd
+        )
 
     @property
     def input_units(self) -> float:
         """The cost of all input, in tokens of plain input."""
-        return math.fsum(request.input_units for request in self.requests)
+        return math.fsum(request.input_units for request in self.requests) + self._storage().units
+
+    @property
+    def storage_cost_usd(self) -> float:
+        """What Gemini's cached contents have cost to keep so far. The other totals include it."""
+        return self._storage().input_usd
+
+    @property
+    def cached_contents(self) -> list[CachedContent]:
+        """Gemini's cached contents that have neither expired nor been deleted."""
+        with self._lock:
+            contents = self._backend.cached_contents.values()
+            return [content for content in contents if self.clock.now() < content.expires]
 
     @property
     def refusals(self) -> list[Exchange]:
@@ -120,6 +141,8 @@ class FakeProvider:
         model: str | None = None,
     ) -> None:
         """Fail matching requests: `times` of them, for `seconds`, or else until `recover()`."""
+        if provider not in (None, *PROVIDERS):
+            raise ValueError(f"provider is one of {', '.join(PROVIDERS)}, not {provider!r}.")
         until = math.inf if seconds is None else self.clock.now() + seconds
         with self._lock:
             count = math.inf if times is None else times
@@ -146,11 +169,16 @@ class FakeProvider:
                 endpoint = self._endpoint(request)
             return self._answer(endpoint, request)
         except ApiError as error:
-            request.refused = True
+            request.refused = error.status != 403  # a cached content may expire at any time
             return self._error(endpoint, request, error)
         finally:
             if not self.keep_bodies:
                 request.raw, request.body, request.headers = b"", {}, {}
+
+    def _storage(self) -> Bill:
+        with self._lock:
+            contents = self._backend.cached_contents.values()
+            return sum((content.storage(self.clock.now()) for content in contents), Bill())
 
     def _endpoint(self, request: Exchange) -> Endpoint:
         kind = route(request.url, str(request.body.get("model", "")))
@@ -197,7 +225,7 @@ class FakeProvider:
         if reply is None and self.respond and prompt.max_tokens != 0:
             reply = self.respond(request)
         reply = complete(reply, prompt, endpoint.call_prefix + serial)
-        turn = Turn(endpoint.id_prefix + serial, request, prompt, usage, reply)
+        turn = Turn(endpoint.id_prefix + serial, request, moment, prompt, usage, reply)
         with self._lock:
             turn.bill = bill = endpoint.bill(turn)
             endpoint.conclude(turn)

@@ -1,21 +1,40 @@
 """What every route must do, through its real LangChain class."""
 
 import asyncio
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from langchain_core.messages import HumanMessage, SystemMessage, ToolMessage
+from langchain_core.messages import AIMessage, HumanMessage, SystemMessage, ToolMessage
 from pydantic import BaseModel
 
 from langcache.clock import SystemClock
 from langcache.testing import FakeProvider, Fault, Reply
 
 MARKED = {"cache_control": {"type": "ephemeral"}}
+USAGE = {"stream_usage": True}
+BEDROCK = "us.anthropic.claude-sonnet-4-6"
+DASHSCOPE = "https://dashscope-intl.aliyuncs.com/compatible-mode/v1"
+OPENROUTER = "https://openrouter.ai/api/v1"
 ROUTES = {
     "anthropic": ("anthropic:claude-sonnet-5-5", {}, MARKED),
     "chat": ("openai:gpt-5.6-sol", {}, {}),
     "responses": ("openai:gpt-5.6-sol", {"use_responses_api": True}, {}),
     "chat-4.1": ("openai:gpt-4.1", {}, {}),
+    "azure": ("azure_openai:gpt-5.6-sol", {}, {}),
+    "azure-responses": ("azure_openai:gpt-5.4", {"use_responses_api": True}, {}),
+    "converse": (f"bedrock_converse:{BEDROCK}", {}, MARKED),
+    "invoke-model": (f"bedrock:{BEDROCK}", {}, MARKED),
+    "anthropic-bedrock": (f"anthropic_bedrock:{BEDROCK}", {}, MARKED),
+    "vertex": ("vertex:claude-sonnet-5-5", {}, MARKED),
+    "gemini": ("google_genai:gemini-3.8-flash", {}, {}),
+    "gemini-4": ("google_genai:gemini-4-neon", {}, {}),
+    "deepseek": ("deepseek:deepseek-chat", USAGE, {}),
+    "qwen": ("qwen:qwen3-max", USAGE, {}),
+    "qwen-openai": ("openai:qwen4-max", {"base_url": DASHSCOPE, **USAGE}, {}),
+    "openrouter": ("openrouter:anthropic/claude-sonnet-5.5", {}, MARKED),
+    "openrouter-openai": ("openai:openai/gpt-5.6-sol", {"base_url": OPENROUTER}, {}),
+    "self-hosted": ("openai:llama", {"base_url": "http://127.0.0.1:8000/v1", **USAGE}, {}),
 }
 SYSTEM = SystemMessage("Rules. " * 6000)
 
@@ -73,26 +92,31 @@ async def test_a_tool_loop_with_reasoning_is_cached_in_every_call_style(fake_and
     assert fake.requests[-1].input_units < fake.requests[0].input_units / 2
 
 
-def test_structured_output_needs_no_script(fake_and_model):
+def test_structured_output_needs_no_script(fake_and_model, route):
     _, model = fake_and_model
-    assert isinstance(
-        model.with_structured_output(Weather, method="json_schema").invoke("Weather?"), Weather
-    )
+    method = "json_schema" if re.search("sonnet-5.5", route[0]) else "function_calling"
+    answer = model.with_structured_output(Weather, method=method).invoke("Weather?")
+    assert answer == Weather(city="example", days=1)
 
 
-def test_a_result_without_its_call_is_refused(fake_and_model):
+def test_a_call_without_its_result_is_refused(fake_and_model):
     fake, model = fake_and_model
+    calls = [{"name": "Weather", "args": {}, "id": f"call_{n}"} for n in (1, 2)]
+    history = ["Hi", AIMessage("", tool_calls=calls), ToolMessage("Sunny", tool_call_id="call_1")]
     with pytest.raises(Exception, match=r"(?i)tool|function"):
-        model.bind_tools([Weather]).invoke(["Hi", ToolMessage("Sunny", tool_call_id="call_1")])
+        model.bind_tools([Weather]).invoke(history)
     assert [sent.status for sent in fake.refusals] == [400]
 
 
 @pytest.mark.parametrize("ending", ["drop", "error"])
-def test_a_cut_stream_raises_and_is_billed(fake_and_model, ending):
+def test_a_cut_stream_fails_and_is_billed(fake_and_model, ending):
     fake, model = fake_and_model
     fake.fail(Fault(cut_after=2, ending=ending), times=1)
-    with pytest.raises(Exception):  # noqa: B017 - each SDK has its own
-        list(model.stream("Hi"))
+    if (type(model).__name__, ending) == ("ChatOpenRouter", "error"):  # it raises nothing
+        assert "error" in [c.response_metadata.get("finish_reason") for c in model.stream("Hi")]
+    else:
+        with pytest.raises(Exception):  # noqa: B017 - each SDK has its own
+            list(model.stream("Hi"))
     assert fake.requests[0].input_units > 0
     assert model.invoke("Hi").text
 

@@ -17,7 +17,7 @@ NEVER = (99, 0)
 
 @dataclass(frozen=True)
 class Claude:
-    """What depends on the model. A name that cannot be read is taken for Sonnet 5.5."""
+    """What depends on the model. A name that cannot be read gets the oldest rules."""
 
     family: str
     version: tuple[int, int]
@@ -68,7 +68,7 @@ def claude(model: str) -> Claude:
     family = re.search("fable|mythos|opus|sonnet|haiku", model)
     version = re.search(r"claude-(?:[a-z]+-)?(\d)(?:[-.](\d)(?!\d))?", model)
     if not (family and version):
-        return Claude("sonnet", (5, 5))
+        return Claude("", (0, 0))
     return Claude(family[0], (int(version[1]), int(version[2] or 0)))
 
 

@@ -21,6 +21,7 @@ class Assumptions:
             has none.
         any_signature_is_valid: Reasoning that the fake did not issue is accepted, as a replay of
             recorded histories needs.
+        openrouter_upstreams: How many hosts, each with its own cache, serve Claude on OpenRouter.
     """
 
     long_write_outlives_short_hit: bool = False
@@ -30,6 +31,7 @@ class Assumptions:
     further_images_keep_messages: bool = False
     tool_turn_may_lack_thinking: bool = False
     any_signature_is_valid: bool = False
+    openrouter_upstreams: int = 2
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,6 +57,13 @@ class Usage:
     def plain(self) -> int:
         return self.input - self.read - self.write
 
+    @property
+    def claude_split(self) -> dict[str, int]:
+        return {
+            "ephemeral_5m_input_tokens": self.write - self.long_write,
+            "ephemeral_1h_input_tokens": self.long_write,
+        }
+
 
 @dataclass(slots=True)
 class Entry:
@@ -72,18 +81,18 @@ class Store:
 
     def get(self, digest: bytes, now: float) -> Entry | None:
         entry = self._entries.get(digest)
-        return entry if entry and entry.ready <= now < entry.expires else None
+        return entry if entry and entry.ready <= now <= entry.expires else None
 
     def put(self, digest: bytes, now: float, ready: float, ttl: float) -> None:
         entry = self._entries.get(digest)
-        if entry and now < entry.expires:
+        if entry and now <= entry.expires:
             entry.ready = min(entry.ready, ready)
             entry.expires = max(entry.expires, now + ttl)
             entry.ttl = max(entry.ttl, ttl)
             return
         self._entries[digest] = Entry(ready, now + ttl, ttl)
         if len(self._entries) > self._sweep_at:
-            self._entries = {key: e for key, e in self._entries.items() if now < e.expires}
+            self._entries = {key: e for key, e in self._entries.items() if now <= e.expires}
             self._sweep_at = 2 * len(self._entries) + 4096
 
     def clear(self) -> None:

@@ -14,7 +14,7 @@ from langcache.testing.wire import openai
 class Chat(openai.OpenAIStyle):
     id_prefix = "chatcmpl-"
     fields = frozenset({*CompletionCreateParamsBase.__annotations__, "stream"})
-    markable = ("text", "image_url", "input_audio", "file")
+    markable: tuple[str, ...] = ("text", "image_url", "input_audio", "file")
     max_call_id = 40
 
     def read(self, request: Exchange) -> Prompt:

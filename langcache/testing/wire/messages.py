@@ -48,8 +48,11 @@ class Messages(Endpoint):
         prompt = read_messages(body, request.model, self.provider, self.assume)
         return {"input_tokens": prompt.tokens}
 
+    def messages_body(self, request: Exchange) -> Json:
+        return request.body
+
     def read(self, request: Exchange) -> Prompt:
-        body = request.body
+        body = self.messages_body(request)
         for name in body.keys() - self.fields:
             raise extra_input(name)
         betas = [request.headers.get("anthropic-beta", ""), *body.get("anthropic_beta", ())]
@@ -108,10 +111,7 @@ class Messages(Endpoint):
             "stop_sequence": None,
             "usage": {
                 **_counters(turn),
-                "cache_creation": {
-                    "ephemeral_5m_input_tokens": usage.write - usage.long_write,
-                    "ephemeral_1h_input_tokens": usage.long_write,
-                },
+                "cache_creation": usage.claude_split,
                 "service_tier": "standard",
                 **{name: body[name] for name in ("speed", "inference_geo") if name in body},
             },
@@ -151,6 +151,19 @@ class Messages(Endpoint):
 
     def overflow(self, size: int, window: int) -> ApiError:
         return ApiError(f"prompt is too long: {size} tokens > {window} maximum")
+
+
+class CloudMessages(Messages):
+    """Claude on a cloud, which is promised neither merged tool runs nor `max_tokens: 0`."""
+
+    fields = FIELDS - {"diagnostics", "inference_geo"} | {"anthropic_version", "anthropic_beta"}
+    merge_runs = False
+
+    def read(self, request: Exchange) -> Prompt:
+        prompt = super().read(request)
+        if prompt.max_tokens == 0:
+            raise ApiError("max_tokens: Input should be greater than or equal to 1")
+        return prompt
 
 
 def content(turn: Turn) -> Iterator[Json]:

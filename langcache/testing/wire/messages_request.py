@@ -22,7 +22,7 @@ def read_messages(body: Json, model: str, scope: str, assume: Assumptions) -> Pr
     blocks = list(_blocks(body))
     _check_system_messages(body["messages"], model)
     _check_tool_pairs(blocks)
-    _mark(blocks, body.get("cache_control"))
+    mark_last(blocks, body.get("cache_control"))
     choice, output = body.get("tool_choice") or {}, body.get("output_config") or {}
     mode = (body.get("thinking") or {}).get("type")
     prompt = Prompt(model, scope, _visible(blocks), stream=bool(body.get("stream")))
@@ -144,7 +144,7 @@ def marker_ttl(marker: Any, path: str) -> str | None:
     return str(marker.get("ttl", "5m"))
 
 
-def _mark(blocks: list[Block], top_level: Json | None) -> None:
+def mark_last(blocks: list[Block], top_level: Json | None) -> None:
     """Apply the top-level marker, which needs a free slot, and check all of them together."""
     count = sum(1 for block in blocks if block.ttl)
     last = next((block for block in reversed(blocks) if block.kind not in UNMARKABLE), None)

@@ -118,8 +118,8 @@ def add_message(blocks: list[Block], parts: list[Block], number: int, label: str
         part.message = number
         if opening and part.role in INSTRUCTING:
             part.section = "system"
-    if parts:
-        parts[0].label = f"start {label} {parts[0].label}"
+    if first := next((part for part in parts if part.kind != "thinking"), None):
+        first.label = f"start {label} {first.label}"
     blocks += parts
 
 
