@@ -24,10 +24,6 @@ class Backend:
     cached_contents: dict[str, CachedContent] = field(default_factory=dict)
     chance: Random = field(default_factory=lambda: Random(0))
 
-    def misses(self) -> bool:
-        """Whether a cache that promises no hit fails this time."""
-        return self.chance.random() < self.miss_rate
-
 
 @dataclass
 class Turn:
@@ -88,6 +84,12 @@ class Endpoint(ABC):
     def conclude(self, turn: Turn) -> None:
         """Note what later requests may refer to, and add to `turn.extras`."""
         return
+
+    def best_effort(self, usage: Usage) -> Usage:
+        """A cache that promises no hit loses some by chance."""
+        return (
+            Usage(usage.input) if self.backend.chance.random() < self.backend.miss_rate else usage
+        )
 
     def window(self, model: str) -> int:
         listed = listing(self.seller, model)

@@ -39,7 +39,7 @@ class FakeProvider:
         context_window: Replaces every model's window, or those of the models that it names.
         keep_bodies: If false, exchanges lose `raw`, `body` and `headers` once they are answered.
         cached_token_details: Whether a self-hosted server reports its cached tokens.
-        miss_rate: The share of Gemini's implicit hits that are lost, by seeded chance.
+        miss_rate: The share of hits lost by seeded chance, on Gemini and on GPT before 5.6.
         assume: Other readings of the rules that no vendor states.
     """
 

@@ -18,10 +18,10 @@ DASHSCOPE = "https://dashscope-intl.aliyuncs.com/compatible-mode/v1"
 OPENROUTER = "https://openrouter.ai/api/v1"
 ROUTES = {
     "anthropic": ("anthropic:claude-sonnet-5-5", {}, MARKED),
-    "chat": ("openai:gpt-5.6-sol", {}, {}),
+    "chat": ("openai:gpt-5.6-sol", {"use_responses_api": False}, {}),
     "responses": ("openai:gpt-5.6-sol", {"use_responses_api": True}, {}),
     "chat-4.1": ("openai:gpt-4.1", {}, {}),
-    "azure": ("azure_openai:gpt-5.6-sol", {}, {}),
+    "azure": ("azure_openai:gpt-5.6-sol", {"use_responses_api": False}, {}),
     "azure-responses": ("azure_openai:gpt-5.4", {"use_responses_api": True}, {}),
     "converse": (f"bedrock_converse:{BEDROCK}", {}, MARKED),
     "invoke-model": (f"bedrock:{BEDROCK}", {}, MARKED),
@@ -35,6 +35,13 @@ ROUTES = {
     "openrouter": ("openrouter:anthropic/claude-sonnet-5.5", {}, MARKED),
     "openrouter-openai": ("openai:openai/gpt-5.6-sol", {"base_url": OPENROUTER}, {}),
     "self-hosted": ("openai:llama", {"base_url": "http://127.0.0.1:8000/v1", **USAGE}, {}),
+}
+PROVIDERS = {
+    f"bedrock_converse:{BEDROCK}": "bedrock",
+    f"anthropic_bedrock:{BEDROCK}": "bedrock",
+    "openai:qwen4-max": "qwen",
+    "openai:openai/gpt-5.6-sol": "openrouter",
+    "openai:llama": "self_hosted",
 }
 SYSTEM = SystemMessage("Rules. " * 6000)
 
@@ -87,6 +94,9 @@ async def test_a_tool_loop_with_reasoning_is_cached_in_every_call_style(fake_and
         assert reply.usage_metadata["output_tokens"] == sent.output_tokens
         assert reply.usage_metadata["input_token_details"].get("cache_read", 0) == sent.read_tokens
         messages += [reply, ToolMessage("Sunny", tool_call_id=reply.tool_calls[0]["id"])]
+    assert {sent.provider for sent in fake.requests} == {
+        PROVIDERS.get(route[0], route[0].split(":")[0])
+    }
     assert fake.requests[0].read_tokens == 0
     assert all(sent.read_tokens > 0.75 * sent.input_tokens for sent in fake.requests[1:])
     assert fake.requests[-1].input_units < fake.requests[0].input_units / 2

@@ -59,6 +59,10 @@ class OpenRouter(Compatible):
                 block.ttl = marker_ttl(tool.get("cache_control"), f"{block.path}.cache_control")
         return blocks
 
+    def check_unmarked(self, item: Json, path: str) -> None:
+        """Recorded: a marker on a message or a call is accepted. None is known to take effect."""
+        super().check_unmarked(without(item, "cache_control"), path)
+
     def reasoning_blocks(self, message: Json, path: str) -> list[Block]:
         return [
             Block(
@@ -123,8 +127,7 @@ class OpenRouter(Compatible):
     def _use_gemini(self, prompt: Prompt, at: Moment) -> Usage:
         """The last marker makes an explicit cache for five minutes, which is read at once."""
         if not prompt.markers or prompt.ends[prompt.markers[-1]] < gemini.minimum(prompt.model):
-            usage = gemini.use_implicit(self.store, prompt, at)
-            return Usage(prompt.tokens) if self.backend.misses() else usage
+            return self.best_effort(gemini.use_implicit(self.store, prompt, at))
         digest, size = prompt.digests[prompt.markers[-1]], prompt.ends[prompt.markers[-1]]
         if not self.store.get(digest, at.start):
             self.store.put(digest, at.start, at.begun, SECONDS["5m"])

@@ -105,6 +105,8 @@ def _tool(tool: Json) -> Json:
 def _block(element: Json) -> Json:
     ((kind, value),) = element.items()
     match kind:
+        case "text" if value.isspace():  # recorded: Converse takes what the Messages API refuses
+            return {"type": "whitespace", "text": value}
         case "text" | "json":
             return {"type": "text", "text": value if kind == "text" else dumps(value)}
         case "toolUse":

@@ -64,8 +64,7 @@ class Gemini(Endpoint):
     def use_cache(self, request: Exchange, prompt: Prompt, at: Moment) -> Usage:
         if cached := prompt.notes["cached"]:
             return Usage(prompt.tokens, cached.tokens)
-        usage = gemini.use_implicit(self.store, prompt, at)
-        return Usage(prompt.tokens) if self.backend.misses() else usage
+        return self.best_effort(gemini.use_implicit(self.store, prompt, at))
 
     def response(self, turn: Turn) -> Json:
         return _chunk(turn, _parts(turn, [turn.reply.text]), last=True)

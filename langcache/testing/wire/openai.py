@@ -84,7 +84,7 @@ class OpenAIStyle(Endpoint):
         if gpt.takes_breakpoints(prompt.model):
             options = request.body.get("prompt_cache_options") or {}
             return gpt.use_breakpoints(self.store, prompt, at, self.assume, options)
-        return self.machines.use_cache(prompt, at, self.retention(request))
+        return self.best_effort(self.machines.use_cache(prompt, at, self.retention(request)))
 
     def retention(self, request: Exchange) -> str | None:
         return request.body.get("prompt_cache_retention")

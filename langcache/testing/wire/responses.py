@@ -217,17 +217,19 @@ def _size(blocks: list[Block]) -> int:
 
 
 def _check_tool_pairs(blocks: list[Block]) -> None:
-    waiting = set()
+    """An id may be answered twice: LangChain sends a call only once if its id is reused."""
+    called, waiting = set(), set()
     for block in blocks:
         if block.kind == "tool_use":
+            called.add(block.label)
             waiting.add(block.label)
         elif block.role == "tool" and block.label:
-            if block.label not in waiting:
+            if block.label not in called:
                 call_id = block.label.split()[-1]
                 raise ApiError(
                     f"No tool call found for function call output with call_id {call_id}."
                 )
-            waiting.remove(block.label)
+            waiting.discard(block.label)
     for label in waiting:
         raise ApiError(f"No tool output found for function call {label.split()[-1]}.")
 

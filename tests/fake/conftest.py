@@ -1,0 +1,8 @@
+import pytest
+
+from langcache.testing import FakeProvider
+
+
+@pytest.fixture
+def fake():
+    return FakeProvider()
