@@ -2,7 +2,9 @@
 
 import click
 
+from langcache.cli.estimate import estimate
 from langcache.cli.replay import replay
+from langcache.cli.report import report
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -11,5 +13,5 @@ def main() -> None:
     """See what prompt caching costs and saves."""
 
 
-for command in (replay,):
+for command in (estimate, replay, report):
     main.add_command(command)

@@ -58,6 +58,14 @@ class Totals(Struct):
             self.input_cost_usd += call.input_cost_usd
             self.uncached_input_cost_usd += call.uncached_input_cost_usd or 0.0
 
+    @property
+    def known_read_tokens(self) -> int | None:
+        return self.read_tokens if self.read_tokens or self.readable_tokens else None
+
+    @property
+    def known_write_tokens(self) -> int | None:
+        return None if self.without_write_count and not self.write_tokens else self.write_tokens
+
     def merge(self, other: "Totals") -> "Totals":
         for name in self.__struct_fields__:
             setattr(self, name, getattr(self, name) + getattr(other, name))

@@ -2,7 +2,7 @@
 
 import io
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from rich import box
 from rich.console import Console
@@ -22,17 +22,28 @@ COLUMNS = ("calls", "input", "read", "written", "output", "hit rate", "$/M input
 def render(report: Report) -> str:
     if not report.totals.calls:
         return NOTHING_SEEN
-    table = Table("model", box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    for name in COLUMNS:
+    return "\n".join([as_text(("model", *COLUMNS), model_rows(report)), *notes(report)])
+
+
+def as_text(columns: Sequence[str], rows: Iterable[Sequence[str | None]]) -> str:
+    """A table whose first column names the row, and whose others are figures."""
+    table = Table(columns[0], box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for name in columns[1:]:
         table.add_column(name, justify="right")
-    for model, group in report.by("model").items():
-        for kind, part in group.by("kind").items():
-            table.add_row(label(model if kind == "call" else f"{model} ({kind})"), *_row(part))
-    if table.row_count > 1:
-        table.add_row("total", *_row(report))
+    for row in rows:
+        table.add_row(*map(label, row))
     text = io.StringIO()
     Console(file=text, width=200, color_system=None, force_jupyter=False).print(table)
-    return "\n".join([*map(str.rstrip, text.getvalue().splitlines()), *_notes(report)])
+    return "\n".join(map(str.rstrip, text.getvalue().splitlines()))
+
+
+def model_rows(report: Report) -> list[list[str | None]]:
+    rows = [
+        [model if kind == "call" else f"{model} ({kind})", *figures(part)]
+        for model, group in report.by("model").items()
+        for kind, part in group.by("kind").items()
+    ]
+    return [*rows, ["total", *figures(report)]] if rows[1:] else rows
 
 
 def label(name: str | None) -> Text:
@@ -40,27 +51,30 @@ def label(name: str | None) -> Text:
     return Text("".join(c if c.isprintable() else ascii(c)[1:-1] for c in name or "-"))
 
 
-def dollars(usd: float | None) -> str:
-    return "unknown" if usd is None else f"{'-' * (round(usd, 4) < 0)}${abs(usd):,.4f}"
+def dollars(usd: float | None, places: int = 4) -> str:
+    return "unknown" if usd is None else f"{'-' * (round(usd, places) < 0)}${abs(usd):,.{places}f}"
 
 
-def _row(report: Report) -> list[str]:
+def percent(share: float | None) -> str:
+    return "-" if share is None else f"{share:.1%}"
+
+
+def figures(report: Report) -> list[str]:
     totals = report.totals
-    unreported = totals.without_write_count and not totals.write_tokens
     return [
         f"{totals.calls:,}",
         f"{totals.input_tokens:,}",
-        f"{totals.read_tokens:,}" if totals.read_tokens or totals.readable_tokens else "-",
-        "-" if unreported else f"{totals.write_tokens:,}",
+        "-" if totals.known_read_tokens is None else f"{totals.read_tokens:,}",
+        "-" if totals.known_write_tokens is None else f"{totals.write_tokens:,}",
         f"{totals.output_tokens:,}",
-        "-" if report.hit_rate is None else f"{report.hit_rate:.1%}",
+        percent(report.hit_rate),
         "-" if (price := report.effective_input_price) is None else f"{price:.3f}",
         dollars(report.cost_usd),
         dollars(report.saved_usd),
     ]
 
 
-def _notes(report: Report) -> Iterator[str]:
+def notes(report: Report) -> Iterator[str]:
     totals = report.totals
     for count, note in (
         (totals.failed, "Failed attempts"),

@@ -1,0 +1,1 @@
+"""Call logs, added up and shown: as text, as JSON and as a page."""

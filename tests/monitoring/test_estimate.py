@@ -1,0 +1,84 @@
+import json
+
+import pytest
+from click.testing import CliRunner
+from langchain_core.messages import SystemMessage
+
+from langcache.cli import main
+from langcache.cli.estimate import MODELS
+from langcache.testing import FakeProvider
+
+SONNET = "anthropic:claude-sonnet-5-5"
+
+
+def run(*arguments):
+    return CliRunner().invoke(main, ["estimate", *map(str, arguments)], catch_exceptions=False)
+
+
+def rows(*arguments, model=SONNET):
+    found = json.loads(run("--json", "--model", model, *arguments).stdout)["estimates"]
+    return {row["ttl_s"]: row for row in found}
+
+
+def test_prices_break_even_and_failover():
+    short, long = rows("--prefix", "100k", "--turns", 10).values()
+    assert short["input_cost_usd"] == pytest.approx(0.25 + 9 * 0.01)
+    assert short["effective_input_price"] == pytest.approx(0.34)
+    assert (short["break_even_reads"], long["break_even_reads"]) == (1, 2)
+    assert short["cold_failover_usd"] == pytest.approx(0.25)
+    assert short["cold_failover_extra_usd"] == pytest.approx(0.24)
+
+
+@pytest.mark.parametrize(("pause", "ttl"), [(30, "5m"), (600, "5m"), (600, "1h")])
+def test_it_agrees_with_the_simulated_bill(pause, ttl):
+    fake = FakeProvider()
+    model, blocks = fake.chat_model(SONNET), [{"type": "text", "text": "word" * 8000}]
+    for _ in range(6):
+        marked = {**blocks[-1], "cache_control": {"type": "ephemeral", "ttl": ttl}}
+        model.invoke([SystemMessage([*blocks[:-1], marked]), "Hi"])
+        blocks.append({"type": "text", "text": "more" * 500})
+        fake.clock.advance(pause)
+    found = rows("--prefix", 8000, "--growth", 500, "--turns", 6, "--pause", pause)
+    row = found[{"5m": 300, "1h": 3600}[ttl]]
+    assert row["input_cost_usd"] == pytest.approx(fake.input_cost_usd, rel=0.01)
+
+
+def test_a_prefix_under_the_minimum_is_never_cached():
+    row = rows("--prefix", 3000, model="claude-haiku-4-5")[300]
+    assert row["input_cost_usd"] == row["uncached_input_cost_usd"]
+    assert (row["break_even_reads"], row["cold_failover_extra_usd"]) == (None, 0)
+    assert "nothing under 4,096" in run("--prefix", 3000, "--model", "claude-haiku-4-5").stdout
+
+
+def test_free_writes_need_no_read_and_best_effort_is_flagged():
+    (row,) = rows(model="gpt-4.1").values()
+    assert (row["provider"], row["break_even_reads"], row["best_effort"]) == ("openai", 0, True)
+    assert "hits are assumed" in run("--model", "gpt-4.1").stdout
+
+
+def test_the_default_table_is_cheapest_first():
+    found = json.loads(run("--json").stdout)["estimates"]
+    costs = [row["input_cost_usd"] for row in found]
+    assert costs == sorted(costs)
+    assert all(model in run().stdout for model in MODELS)
+
+
+@pytest.mark.parametrize("prefix", ["50000", "50,000", "50K", "0.05m"])
+def test_sizes_as_people_type_them(prefix):
+    assert rows("--prefix", prefix, "--pause", "10m") == rows("--pause", 600)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--prefix", "0"], "from 1 to 10,000,000 tokens"),
+        (["--prefix", "1,5k"], "such as 50000 or 50k"),
+        (["--pause", "nan"], "such as 90, 10m or 1.5h"),
+        (["--pause", "3d"], "such as 90, 10m or 1.5h"),
+        (["--turns", "0"], "--turns"),
+        (["--model", "nonesuch"], "No price is known for 'nonesuch'"),
+    ],
+)
+def test_bad_input_is_named(arguments, message):
+    result = run(*arguments)
+    assert result.exit_code != 0 and message in result.stderr
