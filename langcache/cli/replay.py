@@ -64,7 +64,7 @@ def _load(file: Path, model: str | None, read_price: float | None) -> "Priced":
     if priced.read_price is not None:
         click.echo("No model here has a known price. Set --model or --read-price.", err=True)
     for name, count in priced.left_out.most_common():
-        click.echo(f"Left out {count:,} conversations on {name!r}: no known price.", err=True)
+        click.echo(f"No price is known for {name!r}. Conversations left out: {count:,}.", err=True)
     return priced
 
 
@@ -102,8 +102,8 @@ def _print_table(result: "Totals", priced: "Priced", requests: int) -> None:
     unit = "at list prices"
     if priced.read_price is not None:
         unit = f"in plain input tokens, with reads at {priced.read_price:g}"
-    click.echo(f"{requests:,} requests in {len(priced.conversations):,} conversations")
-    click.echo(f"Simulated input cost, {unit}")
+    click.echo(f"Conversations: {len(priced.conversations):,}. Requests: {requests:,}.")
+    click.echo(f"Simulated input cost, {unit}:\n")
     costs = _costs(result)
     labels = {name: name.replace("_", " ") for name in costs}
     labels["keep_alive"] = "langcache with keep-alive"
@@ -111,7 +111,7 @@ def _print_table(result: "Totals", priced: "Priced", requests: int) -> None:
         labels["stock_5m"] = "stock"
         del labels["stock_1h"]
     figures = [Column(header, justify="right") for header in ("Cost", "Times the floor")]
-    table = Table("Policy", *figures, box=box.SIMPLE_HEAD)
+    table = Table("Policy", *figures, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for name, label in labels.items():
         multiple = f"{costs[name] / result.floor:.3f}" if result.floor else "-"
         table.add_row(label, money(costs[name]), multiple)
@@ -120,6 +120,6 @@ def _print_table(result: "Totals", priced: "Priced", requests: int) -> None:
     if result.keep_alive.pings:
         verb, share = "save" if saving >= 0 else "lose", abs(saving) / (result.langcache.total or 1)
         pings = f"{result.keep_alive.pings:,} pings"
-        click.echo(f"Keep-alive would {verb} {money(abs(saving))} ({share:.1%}), with {pings}.")
+        click.echo(f"\nKeep-alive would {verb} {money(abs(saving))} ({share:.1%}), with {pings}.")
     else:
-        click.echo("Keep-alive would send no pings.")
+        click.echo("\nKeep-alive would send no pings.")

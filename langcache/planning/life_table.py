@@ -20,6 +20,8 @@ TICK = 16
 """Pauses that open within this many seconds share a cohort."""
 SCALE = 10_000
 """Chances are stored as whole parts of this, which keeps them short and hashable."""
+RARE = SCALE // 200
+"""Chances well below this are not told apart."""
 
 
 def span_of(seconds: float) -> int:
@@ -152,8 +154,10 @@ class Outlook(Struct, frozen=True, array_like=True):
             prior = max(weight * UNIT, (before - risk) / 8)
             ends.append(int((old_ends * trust * prior + new_ends * SCALE) / (risk + prior)))
             keeps.append(int((old_keeps * trust * prior + new_keeps * SCALE) / (risk + prior)))
-            if span > BRIEF and old_ends:  # too hopeful for this span, so for the next as well
-                trust, before = min(1.0, ends[-1] / old_ends), max(before, risk) - new_ends
+            if span > BRIEF:
+                before = max(before, risk) - new_ends
+                # A prior that was too hopeful for this span is taken to be so for the next.
+                trust = min(1.0, (ends[-1] + RARE) / (old_ends + RARE))
         return Outlook(tuple(ends), tuple(keeps))
 
     def ended_by(self, seconds: float) -> float:

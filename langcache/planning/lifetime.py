@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
-from math import sqrt
 from typing import NamedTuple
 
 from langcache.planning.costs import Rates
@@ -49,11 +48,12 @@ def choose_lifetime(
     short_pays = rates.write_gain(chance, short) > 0
     # A long write on top of a short-lived entry is not known to outlive it.
     if long > short and (warm_ttl is None or warm_ttl >= long):
-        paid = read_tokens / tokens if read_tokens else 0.0
-        only_hope = not short_pays and pauses.stretches[0].rescued > 0
+        paid = read_tokens / max(1, tokens, read_tokens)
+        only_hope = not short_pays and pauses.conclusive(rhythm.stage)
         if only_hope or _long_pays(pauses, rhythm, rates, short, long, paid, keep_alive):
             long_chance = _chance(outlook, rates, long, keep_alive)
-            if rates.write_gain(long_chance, long) > 0:
+            broken = outlook.ended_by(long) - outlook.kept_by(long)
+            if rates.write_gain(long_chance - broken, long) > 0:
                 return Lifetime(long, long_chance, "pauses here often outlast the short TTL")
     if chance < ASSUMED_CHANCE and not pauses.conclusive(rhythm.stage):
         return Lifetime(short, ASSUMED_CHANCE, "nothing yet speaks against writing")
@@ -74,8 +74,8 @@ def plan_pings(
 ) -> Pings:
     """How many pings the open pause is worth, for an entry of `tokens` that lives `ttl` seconds.
 
-    Ask when the reply comes, and again before each ping with the number `sent` so far: other
-    conversations may have shown more by then. Send it if `sent < limit`.
+    Ask as each ping falls due, with the number `sent` so far, and send it if `sent < limit`. Other
+    conversations may have shown more by then than when the reply came.
     """
     miss_cost = rates.miss_cost(tokens, ttl)
     if miss_cost <= (sent + 1) * ping_cost or miss_cost <= 0:
@@ -161,12 +161,12 @@ def _long_pays(
         if later > index and not keep_alive:  # each lapse offers the choice again
             waiting_gain = max(waiting_gain, gain - premium * _entering(pauses, later))
     gain -= waiting_gain + premium * _entering(pauses, index) * (1 - paid)
-    if not index:
+    if not index:  # there, the first prompts are part of what was added
         gain += premium * paid * min(here.added, here.count * rhythm.tokens)
     learned = gain / max(1.0, here.carried + here.added)
 
     # One lapse is chance. More, and close together, are a habit.
-    expected = max(0, rhythm.lapses - 1) * sqrt(rhythm.lapses / max(1, rhythm.pauses))
+    expected = max(0, rhythm.lapses - 1) * (rhythm.lapses / max(1, rhythm.pauses)) ** 2
     assumed = rescue * expected - premium * (1 - paid)
     others = max(0.0, here.count - 1)
     return others * learned + PRIOR_WEIGHT * assumed > 0

@@ -29,11 +29,9 @@ class Stage(IntEnum):
     FIRST_OF_THREAD = 1
     SECOND = 2
     LATER = 3
-    AFTER_A_WAIT = 4
-    LARGE = 5
+    LARGE = 4
     """Larger than most here, and so perhaps nearer to its end or to a compaction."""
-    LARGE_AFTER_A_WAIT = 6
-    JOINED = 7
+    JOINED = 5
     """Its earlier turns were not seen here, so its later ones may not be either."""
 
 
@@ -41,18 +39,16 @@ TEXT, ANY_TOOL = "", "*"
 PRIORS = {TEXT: assumed(prompt=0.9, late=0.5), ANY_TOOL: assumed(prompt=0.9, late=0.9)}
 PRIOR_WEIGHT = 2
 """How many pauses an assumption counts for."""
-POOL_WEIGHT = 8
+POOL_WEIGHT = 16
 """How many pauses the outlook of a wider group counts for, in that of a narrower one."""
 SLOW_TOOLS = 10
 """How many tools that were followed by a long pause get a table of their own."""
-WAIT = 60
-"""A pause of more seconds than this suggests a person or a slow tool."""
 ENOUGH = 8
 """The fewest pauses that can speak against writing."""
 REFRESH = 128
 """Outlooks are recomputed at least once in this many pauses or minutes."""
 STRETCHES = 4
-SURGE_DECAY, SURGE_ALARM, SURGE_LIMIT = 1.5, 6.0, 15.0
+SURGE_DECAY, SURGE_ALARM, SURGE_LIMIT = 1.5, 4.5, 12.0
 """A cumulative sum test (CUSUM), in log odds, that four in five now return promptly.
 
 It notices in a few calls what a long history of one-off requests would hide for hundreds.
@@ -102,6 +98,7 @@ class Pauses(Struct):
     mean_size: float = 0.0
     mean_square_size: float = 0.0
     stale: int = 0
+    """Pauses since the caches below were emptied."""
     refreshed_at: float = 0.0
     outlooks: dict[str, Outlook] = {}
     verdicts: dict[int, bool] = {}
@@ -133,9 +130,10 @@ class Pauses(Struct):
             rhythm = replace(previous, turn=turn, started=now, tokens=tokens)
         else:
             gap = max(0.0, now - previous.started) / max(1, turn - previous.turn)
-            self._close(previous, now, gap, 2 * shared_tokens >= min(tokens, previous.tokens))
-            lapses = self._account(previous.lapses, gap, tokens, shared_tokens, ttls)
-            stage = self._next_stage(previous.stage, gap, tokens)
+            kept = 2 * shared_tokens >= min(tokens, previous.tokens)
+            self._close(previous, now, gap, kept)
+            lapses = self._account(previous.lapses, gap, kept, tokens, shared_tokens, ttls)
+            stage = self._next_stage(previous.stage, tokens)
             rhythm = Rhythm(turn, now, stage, tokens, previous.pauses + 1, lapses)
         self.refresh(now)
         return rhythm
@@ -182,7 +180,7 @@ class Pauses(Struct):
 
     def one_off(self, rhythm: Rhythm) -> bool:
         """Whether this looks like one more request that nothing will follow."""
-        return rhythm.stage is Stage.FIRST and self.unanswered >= ENOUGH + self.answered
+        return rhythm.stage is Stage.FIRST and self.unanswered >= ENOUGH * (1 + self.answered)
 
     def conclusive(self, stage: Stage) -> bool:
         """Whether enough pauses at this stage have run their course to trust its outlook."""
@@ -190,16 +188,17 @@ class Pauses(Struct):
             return False
         if stage not in self.verdicts:
             tables = self._select(f"{stage:d}")
-            settled = sum(table.settled() for table in tables)
+            settled = 0
             if stage is Stage.FIRST and (plain := self.tables.get(f"{stage:d}{TEXT}")):
-                # No thread and no tool call promises more, so five minutes settle these.
-                tables = self._select(f"{stage:d}{ANY_TOOL}")
-                settled += plain.outlasted[BRIEF]
+                # Neither a thread nor a tool call promises more, so five minutes' absence will do.
+                tables, settled = self._select(f"{stage:d}{ANY_TOOL}"), plain.outlasted[BRIEF]
+            settled += sum(table.settled() for table in tables)
             waiting = sum(table.waiting() for table in tables)
             self.verdicts[stage] = settled >= max(ENOUGH * UNIT, waiting)
         return self.verdicts[stage]
 
     def _outlook(self, key: str) -> Outlook:
+        """`key` is a stage and a reply, either of which may be `?`; or empty, for all pauses."""
         if key in self.outlooks:
             return self.outlooks[key]
         stage, reply = key[:1], key[1:]
@@ -219,12 +218,10 @@ class Pauses(Struct):
         self.outlooks[key] = outlook
         return outlook
 
-    def _next_stage(self, stage: Stage, gap: float, tokens: int) -> Stage:
+    def _next_stage(self, stage: Stage, tokens: int) -> Stage:
         if stage < Stage.SECOND:
             return Stage.SECOND
-        if tokens * self.mean_size > self.mean_square_size:
-            return Stage.LARGE_AFTER_A_WAIT if gap > WAIT else Stage.LARGE
-        return Stage.AFTER_A_WAIT if gap > WAIT else Stage.LATER
+        return Stage.LARGE if tokens * self.mean_size > self.mean_square_size else Stage.LATER
 
     def _weigh(self, tokens: int) -> int:
         """A pause counts by what is at stake in it, next to the prompt of the average token."""
@@ -283,10 +280,10 @@ class Pauses(Struct):
             self._surge(stage)
 
     def _account(
-        self, lapses: int, gap: float, tokens: int, shared: int, ttls: Sequence[int]
+        self, lapses: int, gap: float, kept: bool, tokens: int, shared: int, ttls: Sequence[int]
     ) -> int:
         """Book what the long TTL would have cost and saved. Returns the new count of lapses."""
-        if gap > ttls[-1]:
+        if gap > ttls[-1 if kept else 0]:
             self._enter(0, 0, tokens)
             return 0
         stretch = self.stretch(lapses)

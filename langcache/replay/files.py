@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from io import BufferedReader
-from itertools import chain, pairwise
+from itertools import chain, pairwise, tee
 from operator import attrgetter
 from pathlib import Path
 from typing import Annotated
@@ -92,7 +92,7 @@ def _lines(file: BufferedReader) -> Iterator[bytes]:
 
 def _read_trace(lines: Iterable[bytes]) -> Iterator[Recorded]:
     """A conversation with no `start` begins at the last request of the one before."""
-    decode, clock = msgspec.json.Decoder(_Trace).decode, 0.0
+    decode, clock = msgspec.json.Decoder(_Trace, strict=False).decode, 0.0
     for number, line in enumerate(lines, 1):
         if not line:
             continue
@@ -113,12 +113,11 @@ def _read_trace(lines: Iterable[bytes]) -> Iterator[Recorded]:
 
 
 def _requests(traced: list[_TracedRequest], start: float) -> Iterator[Request]:
-    stops_recorded = False
+    stops_recorded = any(each.stop for each in traced)
     for each in traced:
         tool = each.tool or ("tool" if each.stop == "tool_use" else None)
         if each.stop is None and stops_recorded:  # cut off, so not the end of a turn
             tool = tool or "interrupted"
-        stops_recorded |= each.stop is not None
         yield Request(start + each.t, each.input, each.shared, tool, each.duration or 0.0)
 
 
@@ -126,15 +125,17 @@ def _read_calls(lines: Iterable[bytes]) -> Recording:
     """The application's own calls that succeeded. Each model has a cache of its own."""
     found: dict[tuple[str | int, str, str], Recorded] = {}
     unreadable = []
-    for index, call in enumerate(read_log(lines)):
+    lines, copy = tee(lines)
+    numbers = (number for number, line in enumerate(copy, 1) if line)
+    for number, call in zip(numbers, read_log(lines), strict=False):
         if isinstance(call, Unreadable):
             unreadable.append(call)
         elif call.kind == "call" and call.error is None and call.input_tokens is not None:
             tokens, shared = call.input_tokens, call.shared_tokens or 0
             times, counts = (call.at, call.duration_s), (tokens, shared)
             if min(*times, *counts) < 0 or max(times) > MAX_SECONDS or max(counts) > MAX_TOKENS:
-                raise ValueError(f"Record {index + 1} has a time or token count out of range.")
-            key = (call.conversation or index, call.provider, call.model)
+                raise ValueError(f"Line {number}: a token count or time (seconds) is out of range.")
+            key = (call.conversation or number, call.provider, call.model)
             if key not in found:
                 site, threaded = call.site or "", call.thread is not None
                 found[key] = Recorded([], call.model, call.provider, site, threaded, call.turn or 0)

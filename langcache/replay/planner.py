@@ -87,7 +87,7 @@ class _Player:
             yield replied
             rhythm = pauses.pause(rhythm, replied, tool=request.tool)
             sent = 0
-            if self.keep_alive and request.duration < self.ttl and self._worth_a_ping(rhythm, 0):
+            if self.keep_alive and request.duration < self.ttl:
                 while (due := (sent + 1) * ping_due(0, self.ttl)) <= gap:
                     yield max(replied, request.at + due)
                     if not self._worth_a_ping(rhythm, sent):

@@ -7,6 +7,7 @@ from statistics import median_low
 
 from langcache.ledger.prices import HOUR, Prices
 from langcache.planning.costs import Rates
+from langcache.providers.openai import gpt_rules
 from langcache.replay.files import Recorded
 from langcache.replay.traffic import Conversation, claude_rates
 
@@ -37,7 +38,7 @@ def at_list_prices(recorded: Sequence[Recorded], now: float, model: str | None =
         routes = _routes(model, None) if model else _routes(each.model, each.provider)
         for provider, name in routes:
             if rates := prices.rates(provider, name, tokens, now):
-                ttls = _ttls(provider, rates, None if model else each.ttl)
+                ttls = _ttls(provider, name, rates, None if model else each.ttl)
                 priced.conversations.append(_conversation(each, rates, ttls))
                 break
         else:
@@ -57,14 +58,12 @@ def _routes(model: str | None, provider: str | None) -> list[tuple[str, str]]:
     return named + [(maker, model) for maker in MAKERS]
 
 
-def _ttls(provider: str, rates: Rates, logged: int | None) -> tuple[int, ...]:
+def _ttls(provider: str, model: str, rates: Rates, logged: int | None) -> tuple[int, ...]:
     if HOUR in rates.writes:
         return 300, HOUR
     if logged and 0 < logged <= HOUR:
         return (logged,)
-    # OpenAI's models that charge for writes keep them for 30 minutes.
-    # https://developers.openai.com/api/docs/guides/prompt-caching
-    return (1800,) if provider in ("openai", "azure") and rates.write() > rates.input else (300,)
+    return gpt_rules(model).ttls if provider in ("openai", "azure") else (300,)
 
 
 def _conversation(each: Recorded, rates: Rates, ttls: tuple[int, ...]) -> Conversation:
