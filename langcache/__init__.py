@@ -1,1 +1,36 @@
 """Makes LLM providers' prompt caches pay in LangChain and LangGraph."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from langcache.cache import LangCache
+    from langcache.ledger.alerts import Alert, AlertThresholds
+    from langcache.ledger.prices import Price
+    from langcache.ledger.records import Call
+    from langcache.ledger.report import Report
+    from langcache.planning.misses import Cause, Miss
+
+__all__ = ["Alert", "AlertThresholds", "Call", "Cause", "LangCache", "Miss", "Price", "Report"]
+
+# Imported on first use, so that the command line starts without LangChain.
+_HOMES = {
+    "Alert": "ledger.alerts",
+    "AlertThresholds": "ledger.alerts",
+    "Call": "ledger.records",
+    "Cause": "planning.misses",
+    "LangCache": "cache",
+    "Miss": "planning.misses",
+    "Price": "ledger.prices",
+    "Report": "ledger.report",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'langcache' has no attribute {name!r}")
+        return getattr(import_module(f"langcache.{_HOMES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -7,9 +7,11 @@ import logging
 import threading
 import time
 from collections.abc import Callable
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 logger = logging.getLogger("langcache")
+
+CONCURRENT_TIMERS = 64
 
 
 class Timer:
@@ -17,6 +19,10 @@ class Timer:
 
     def __init__(self, callback: Callable[[], object]) -> None:
         self._callback: Callable[[], object] | None = callback
+
+    @property
+    def pending(self) -> bool:
+        return self._callback is not None
 
     def cancel(self) -> None:
         self._callback = None
@@ -28,6 +34,7 @@ class Timer:
             callback()
 
 
+@runtime_checkable
 class Clock(Protocol):
     """All times are seconds since the Unix epoch, so that workers can compare them."""
 
@@ -47,6 +54,7 @@ class SystemClock:
         self._timers: list[tuple[float, int, Timer]] = []
         self._arrival = itertools.count()
         self._changed = threading.Condition()
+        self._slots = threading.Semaphore(CONCURRENT_TIMERS)
         self._thread: threading.Thread | None = None
 
     def now(self) -> float:
@@ -70,10 +78,18 @@ class SystemClock:
 
     def _run(self) -> None:
         while timer := self._next_due():
-            try:
-                timer.fire()
-            except Exception:
-                logger.exception("A langcache timer failed.")
+            if timer.pending:
+                # A callback may wait on the network, and must not make the next one late.
+                self._slots.acquire()
+                threading.Thread(target=self._fire, args=[timer], daemon=True).start()
+
+    def _fire(self, timer: Timer) -> None:
+        try:
+            timer.fire()
+        except Exception:
+            logger.exception("A langcache timer failed.")
+        finally:
+            self._slots.release()
 
     def _next_due(self) -> Timer | None:
         with self._changed:

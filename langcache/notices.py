@@ -2,7 +2,6 @@
 
 import logging
 import threading
-from collections.abc import Hashable
 
 from cachetools import LRUCache
 
@@ -13,10 +12,10 @@ class Notices:
     """Logs each distinct notice once, however many calls run into it."""
 
     def __init__(self) -> None:
-        self._said: LRUCache[Hashable, bool] = LRUCache(10_000)
+        self._said: LRUCache[object, bool] = LRUCache(10_000)
         self._lock = threading.Lock()
 
-    def warn(self, key: Hashable, message: str, *args: object) -> None:
+    def warn(self, key: object, message: str, *args: object) -> None:
         with self._lock:
             if self._said.get(key):
                 return

@@ -16,7 +16,7 @@ class Rates:
 
     def write(self, ttl: int | None = None) -> float:
         """The price of a write; of the shortest-lived one if `ttl` has no price of its own."""
-        if ttl in self.writes:
+        if ttl is not None and ttl in self.writes:
             return self.writes[ttl]
         return self.writes[min(self.writes)] if self.writes else self.input
 

@@ -1,0 +1,198 @@
+"""The one object that an application holds."""
+
+import math
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, get_args
+
+from langchain_core.language_models import LanguageModelInput
+
+from langcache import providers
+from langcache.clock import Clock, SystemClock
+from langcache.engine.engine import Engine, Settings
+from langcache.engine.hashing import digester
+from langcache.hooks import seam
+from langcache.hooks.handler import Handler
+from langcache.hooks.prewarm import Prewarm
+from langcache.hooks.wrap import wrap
+from langcache.ledger.alerts import Alert, Alerts, AlertThresholds
+from langcache.ledger.ledger import Ledger, Sink
+from langcache.ledger.log import CallLog
+from langcache.ledger.metrics import Metrics
+from langcache.ledger.prices import Overrides, Prices
+from langcache.ledger.records import Call
+from langcache.ledger.report import Report
+from langcache.notices import Notices
+from langcache.planning.rules import TTL_SECONDS
+from langcache.state.store import Store
+
+if TYPE_CHECKING:
+    from langcache.hooks.middleware import LangCacheMiddleware
+
+T = TypeVar("T")
+Mode = Literal["optimize", "observe", "off"]
+Ttl = Literal["auto", "5m", "30m", "1h", "12h", "24h"]
+
+
+class LangCache:
+    """Makes providers' prompt caches pay. One serves all of an application's threads and loops.
+
+    Args:
+        mode: "observe" sends requests untouched, and still prices and diagnoses them. The
+            environment variable `LANGCACHE_MODE` overrides it.
+        ttl: "auto" learns from the traffic. With a fixed value, each provider gets the longest
+            lifetime that it offers within that value, or else its shortest.
+        keep_alive: Spend on pings, where they are expected to save more than they cost.
+        prices: Overrides, by "model" or "provider:model".
+        store: A Redis URL, for workers to share what they know.
+        log: A file that gets one JSON line for each call.
+        on_alert: Called once for each incident.
+        clock: Replaces the system's clock, in tests.
+        alerts: When to raise one.
+        keep_alive_budget_usd: The most that pings may lose, net, in any 24 hours.
+        fan_out_wait: The most seconds that a call waits for another to write a shared prefix.
+        divide: Allow a text block to be sent as two, divided at a line end.
+        reorder: Allow tools and past calls' arguments to be sent in the order last used.
+        secret: Keys every hash that leaves the process. Workers must share it.
+        dialects: How to talk to a gateway, by its host or base URL.
+        gemini_cache_objects: Let Gemini store prefixes, for a fee, where that is expected to pay.
+    """
+
+    def __init__(
+        self,
+        *,
+        mode: Mode = "optimize",
+        ttl: Ttl = "auto",
+        keep_alive: bool = False,
+        prices: Overrides | None = None,
+        store: str | None = None,
+        log: str | os.PathLike[str] | None = None,
+        on_alert: Callable[[Alert], object] | None = None,
+        clock: Clock | None = None,
+        alerts: AlertThresholds | None = None,
+        keep_alive_budget_usd: float = 10.0,
+        fan_out_wait: float = 5.0,
+        divide: bool = True,
+        reorder: bool = True,
+        secret: str | bytes | None = None,
+        dialects: providers.Stated | None = None,
+        gemini_cache_objects: bool = False,
+    ) -> None:
+        _one_of("mode", mode, get_args(Mode))
+        override = os.environ.get("LANGCACHE_MODE", "").strip().lower()
+        settings = Settings(
+            mode=_one_of("LANGCACHE_MODE", override or mode, get_args(Mode)),
+            ttl=TTL_SECONDS.get(_one_of("ttl", ttl, get_args(Ttl))),
+            keep_alive=_one_of("keep_alive", keep_alive, (True, False)),
+            keep_alive_budget_usd=_amount("keep_alive_budget_usd", keep_alive_budget_usd),
+            fan_out_wait=_amount("fan_out_wait", fan_out_wait),
+            divide=_one_of("divide", divide, (True, False)),
+            reorder=_one_of("reorder", reorder, (True, False)),
+            dialects=providers.checked(dialects),
+            gemini_cache_objects=_one_of(
+                "gemini_cache_objects", gemini_cache_objects, (True, False)
+            ),
+        )
+        if not isinstance(secret, str | bytes | None):
+            raise TypeError(f"secret must be a str or bytes, not {type(secret).__name__}.")
+        clock = clock or SystemClock()
+        if not isinstance(clock, Clock):
+            raise TypeError("clock must have the methods now, sleep, asleep and call_at.")
+        notices, price_list = Notices(), Prices(prices)
+        sinks: dict[str, Sink] = {
+            "recording metrics": Metrics(),
+            "raising an alert": Alerts(on_alert, alerts),
+        }
+        if log is not None:
+            sinks["writing the call log"] = CallLog(log)
+        self._engine = Engine(
+            settings,
+            clock=clock,
+            digest=digester(secret),
+            store=_open_store(store, clock),
+            prices=price_list,
+            ledger=Ledger(price_list, sinks, notices),
+            notices=notices,
+        )
+        self.handler = Handler(self._engine)
+        """The LangChain callback handler."""
+        if settings.mode != "off":
+            seam.install()
+
+    def wrap(self, target: T) -> T:
+        """The same node function, compiled graph, chain or chat model, with the handler on it."""
+        wrapped: T = wrap(target, self.handler)
+        return wrapped
+
+    def middleware(self) -> "LangCacheMiddleware":
+        """For `create_agent` and deepagents, at any place in the list."""
+        from langcache.hooks.middleware import LangCacheMiddleware
+
+        return LangCacheMiddleware(self.handler)
+
+    def prewarm(
+        self, model: Any, messages: LanguageModelInput, *, metadata: Mapping[str, Any] | None = None
+    ) -> Call | None:
+        """Write a prefix ahead of traffic. Bind the tools and settings that the traffic will have.
+
+        Returns the ledger's record, or `None`, with a warning, if no request could do it.
+        """
+        prewarm = Prewarm(self.handler, model, messages, metadata or {})
+        if prewarm.possible:
+            with prewarm.sending():
+                model.invoke(prewarm.messages, prewarm.config, stream=False)
+        return next(reversed(prewarm.intent.calls), None)
+
+    async def aprewarm(
+        self, model: Any, messages: LanguageModelInput, *, metadata: Mapping[str, Any] | None = None
+    ) -> Call | None:
+        """The async form of `prewarm`."""
+        prewarm = Prewarm(self.handler, model, messages, metadata or {})
+        if prewarm.possible:
+            with prewarm.sending():
+                await model.ainvoke(prewarm.messages, prewarm.config, stream=False)
+        return next(reversed(prewarm.intent.calls), None)
+
+    def report(self, **labels: str | None) -> Report:
+        """The ledger so far: all of it, or that of a `thread`, `node`, `model` or `provider`."""
+        report = self._engine.ledger.report()
+        return report.where(**labels) if labels else report
+
+    def end_thread(self, thread_id: object) -> None:
+        """Say that a thread is over, so that nothing more is spent on keeping it warm."""
+        if self._engine.keep_alive:
+            self._engine.keep_alive.end_thread(str(thread_id))
+
+    def close(self) -> None:
+        """Stop all background work and forget all prompt text. The report stays."""
+        self._engine.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def _one_of(name: str, value: T, valid: Sequence[T]) -> T:
+    if value not in valid:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, valid))}, not {value!r}.")
+    return value
+
+
+def _amount(name: str, value: float) -> float:
+    if type(value) not in (int, float) or not 0 <= value < math.inf:
+        raise ValueError(f"{name} must be a number, 0 or more, not {value!r}.")
+    return value
+
+
+def _open_store(url: str | None, clock: Clock) -> Store:
+    if url is None:
+        return Store(clock)
+    if not str(url).startswith(("redis://", "rediss://", "unix://")):
+        raise ValueError("store must be None, or a redis://, rediss:// or unix:// URL.")
+    try:
+        from langcache.state.redis import RedisStore
+    except ImportError as error:
+        raise ImportError("A Redis store needs the extra langchain-prompt-cache[redis].") from error
+    return RedisStore(url, clock)

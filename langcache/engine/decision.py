@@ -1,0 +1,231 @@
+"""Learns from a request, and decides its markers."""
+
+import os
+from typing import TYPE_CHECKING
+
+from langcache.engine.requests import Intent
+from langcache.engine.survey import Survey
+from langcache.planning import reuse
+from langcache.planning.costs import Rates
+from langcache.planning.lanes import Lanes
+from langcache.planning.lifetime import Lifetime, choose_lifetime
+from langcache.planning.pauses import Rhythm
+from langcache.planning.placement import Candidate, place_marks
+from langcache.planning.prompt import Place
+from langcache.planning.reuse import Repeats
+from langcache.state.records import Prefix
+
+if TYPE_CHECKING:
+    from langcache.engine.engine import Engine
+
+LIKELY, UNLIKELY = 0.9, 0.02
+"""That a layer is shared, before any evidence: likely for a head, not for a user's first words."""
+
+
+class Decision:
+    """Take the store's lock first."""
+
+    def __init__(self, engine: "Engine", survey: Survey, intent: Intent, rates: Rates) -> None:
+        self._engine, self._survey, self._intent, self._rates = engine, survey, intent, rates
+        previous, route, link = survey.previous, survey.route, survey.link
+        self.id = previous.id if previous else os.urandom(8)
+        self.examples = previous.examples if previous else 0
+        if link and not previous and link.previous.fresh:
+            self.examples = survey.prompt.turn
+        self.is_turn = intent.kind == "call"
+        """A step of its conversation, unlike a summary or a prewarm."""
+        self.outcomes = previous.outcomes if previous else survey.site.outcomes
+        if survey.outcome is not None and self.is_turn:
+            self.outcomes = reuse.learn(self.outcomes, survey.outcome, reuse.CONVERSATION_RATE)
+        self.shared_tokens = self._shared_tokens()
+        asked = route.dialect.request_ttl(survey.reading.body)
+        self.ttls = self._lifetimes(asked)
+        self.rhythm = self._resume() if self.is_turn else None
+        self.lifetime = self._lifetime()
+        self.marks = self._marks() if engine.optimizes else self._as_sent(asked)
+        self.lane = self._lane() if route.dialect.keyed and engine.optimizes else None
+        self.noted = self._note_prefixes() if self.is_turn else []
+        """The prefixes that no request had sent before."""
+
+    def _shared_tokens(self) -> int:
+        survey, previous = self._survey, self._survey.previous
+        if not previous:
+            return 0
+        if survey.outcome == reuse.INTACT and survey.same_head:
+            return min(survey.tokens, previous.input_tokens)
+        if survey.same_head:
+            kept = survey.prompt.history.tokens_before(survey.kept_blocks)
+            return round((survey.prompt.head_tokens + kept) * survey.scale)
+        return survey.tokens_at(max(survey.seen)) if survey.seen else 0
+
+    def _lifetimes(self, asked: int | None) -> tuple[int, ...]:
+        route, wanted = self._survey.route, self._engine.settings.ttl
+        if "ttl" in route.refused(self._survey.now):
+            return route.rules.ttls[:1]
+        if asked and asked > max(wanted or 0, route.rules.ttls[0]):
+            wanted = asked
+        return route.rules.lifetimes(wanted)
+
+    def _resume(self) -> Rhythm:
+        survey, previous = self._survey, self._survey.previous
+        rhythm = survey.site.pauses.resume(
+            previous.rhythm if previous else None,
+            survey.now,
+            turn=self._turn(),
+            tokens=survey.tokens,
+            shared_tokens=self.shared_tokens,
+            threaded=survey.reading.origin.thread is not None,
+            ttls=self.ttls,
+        )
+        if previous:
+            # Its pause is over: a retry must not count it again, nor any worker ping for it.
+            self._gap, previous.rhythm = survey.now - previous.rhythm.started, rhythm
+            if self._engine.store.shared:
+                self._engine.memory.conversations.put(previous.keys[0], previous)
+            survey.site.continued = True
+        return rhythm
+
+    def _turn(self) -> int:
+        """A compaction drops replies from the prompt, but not turns from the conversation."""
+        survey, previous = self._survey, self._survey.previous
+        if previous is None:
+            return survey.prompt.turn - self.examples
+        if previous.rhythm.table is None:
+            return previous.rhythm.turn
+        return previous.rhythm.turn + max(1, survey.prompt.turn - previous.turn)
+
+    def _lifetime(self) -> Lifetime:
+        survey, site, short = self._survey, self._survey.site, self.ttls[0]
+        if self._intent.kind == "prewarm":
+            return Lifetime(short, 1.0, "written ahead of traffic")
+        doomed = site.overflows > 1 and survey.prompt.tokens > site.ceiling
+        if self.rhythm is None or self._intent.last_use or doomed:
+            return Lifetime(short, 0.0, "this history is about to be dropped")
+        return choose_lifetime(
+            site.pauses,
+            self.rhythm,
+            self._rates,
+            self.ttls,
+            tokens=survey.tokens,
+            read_tokens=survey.warm_tokens,
+            warm_ttl=survey.seen[survey.warm].ttl if survey.warm else None,
+            keep_alive=self._engine.keep_alive is not None,
+            now=survey.now,
+        )
+
+    def _marks(self) -> dict[Place, int]:
+        survey, warm = self._survey, None
+        if survey.warm:
+            entry = survey.seen[survey.warm]
+            warm = Candidate(survey.warm, survey.tokens_at(survey.warm), 1, 1, entry.ttl)
+        elif self._intent.kind == "summary" and survey.last_turn_end and not survey.seen:
+            # Unknown here, but another process has most likely just written it.
+            warm = Candidate(survey.last_turn_end, 0, 1, 1, self.ttls[0])
+        if warm and warm.ttl not in self.ttls:
+            warm.ttl = self.ttls[0]
+        return place_marks(
+            survey.prompt,
+            self._candidates(warm),
+            warm=warm,
+            previous=survey.last_turn_end,
+            inherited=self._inherited(),
+            rules=survey.route.rules,
+            rates=self._rates,
+        )
+
+    def _candidates(self, warm: Candidate | None) -> list[Candidate]:
+        survey, prompt, lifetime = self._survey, self._survey.prompt, self.lifetime
+        last, outcomes = len(prompt.blocks) - 1, self.outcomes
+        if self._intent.kind == "prewarm":
+            outcomes = {1: 1.0}  # its last message is a placeholder
+        alone = dict.fromkeys(survey.layers, 0.0)
+        for lost, weight in (*outcomes.items(), (reuse.INTACT, 0.0)):
+            if lost >= 0 and (place := prompt.markable(last - lost)):
+                alone[place] = alone.get(place, 0.0) + weight
+        if summary := self._summary():
+            alone[summary] = alone.get(summary, 0.0) + UNLIKELY
+
+        candidates = []
+        for place in sorted(alone):
+            in_head = place[0] < prompt.history_start
+            own = lifetime.chance * reuse.kept(outcomes, last - place[0], in_head)
+            shared, ttl = self._shared(place)
+            if warm and place <= warm.place:  # read, not written, so it keeps what it has
+                entry = survey.seen.get(place)
+                ttl = entry.ttl if entry and entry.ttl in self.ttls else self.ttls[0]
+            elif warm and warm.ttl < ttl:  # it would not outlive the entry that it builds on
+                ttl = warm.ttl
+            elif self._rates.write_gain(own, lifetime.ttl) > 0:
+                ttl = max(ttl, lifetime.ttl)
+            chance = 1 - (1 - own) * (1 - shared)
+            tokens = survey.tokens_at(place)
+            candidates.append(Candidate(place, tokens, chance, alone[place] + shared, ttl))
+        return candidates
+
+    def _summary(self) -> Place | None:
+        survey, prompt = self._survey, self._survey.prompt
+        if prompt.history.summaries:
+            return prompt.markable(prompt.history_start + prompt.history.summaries[-1])
+        if survey.compacted or (survey.previous and survey.previous.compacted):
+            return prompt.markable(prompt.history_start)
+        return None
+
+    def _shared(self, place: Place) -> tuple[float, int]:
+        """The chance that another conversation reads this prefix, and the TTL that it takes."""
+        survey, ttls = self._survey, self.ttls
+        if (layer := survey.layers.get(place)) is None:
+            return 0.0, ttls[0]
+        if not self.is_turn:
+            return UNLIKELY, ttls[0]
+        if (repeats := survey.site.repeats.get(layer)) is None:
+            prior = UNLIKELY if layer.startswith("opening") else LIKELY
+            repeats = survey.site.repeats[layer] = Repeats(prior)
+        prefix = survey.seen.get(place)
+        gap = survey.now - prefix.sent_at if prefix else None
+        repeats.observe(gap, ttls, replaced=survey.outcome == reuse.HEAD_LOST)
+        chance, ttl = repeats.outlook(self._rates, ttls)
+        return max(chance, reuse.REPEATED if gap is not None and gap <= ttl else 0.0), ttl
+
+    def _inherited(self) -> dict[Place, int]:
+        """The caller's markers, each moved back to a block that can take it."""
+        prompt, inherited = self._survey.prompt, dict[Place, int]()
+        refused = "ttl" in self._survey.route.refused(self._survey.now)
+        for _, section, start in prompt.sections():
+            for index, ttl in section.markers.items():
+                # The marker that ends a list of tools belongs at its end, in any order.
+                moved = section is prompt.tools and section is not self._survey.reading.tools
+                if place := prompt.markable(prompt.system_start - 1 if moved else start + index):
+                    inherited[place] = (
+                        self.ttls[0] if refused else max(ttl, inherited.get(place, 0))
+                    )
+        return inherited
+
+    def _as_sent(self, asked: int | None) -> dict[Place, int]:
+        """Where entries may be written. The provider's counts then show whether they were."""
+        survey, marks = self._survey, self._inherited()
+        if survey.end:
+            marks.setdefault(survey.end, asked or survey.route.rules.ttls[0])
+        return dict(sorted(marks.items()))
+
+    def _lane(self) -> tuple[bytes, int]:
+        survey, previous, table = self._survey, self._survey.previous, self._engine.memory.lanes
+        key, lane = survey.lane_key, previous.lane[1] if previous and previous.lane else None
+        if lane is not None and not self.is_turn:
+            return key, lane
+        lanes = table.get(key) or Lanes()
+        lane = lanes.take(self.id, lane, self._gap if lane is not None else 0, survey.now)
+        table.put(key, lanes)
+        return key, lane
+
+    def _note_prefixes(self) -> list[bytes]:
+        """Record what is sent, written or not: it is the evidence for writing it next time."""
+        survey, table, noted = self._survey, self._engine.memory.prefixes, []
+        for place in {*survey.layers, survey.end}:
+            if place is None:
+                continue
+            if (prefix := survey.look_up(place)) is None:
+                table.put(survey.keys[place], Prefix(survey.now, survey.tokens_at(place)))
+                noted.append(survey.keys[place])
+            else:
+                table.put(survey.keys[place], prefix.sent_again(survey.now), prefix.lifetime)
+        return noted

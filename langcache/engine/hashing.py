@@ -1,0 +1,29 @@
+"""Values to bytes, and bytes to digests."""
+
+from hashlib import blake2b
+
+import msgspec
+
+from langcache.planning.prompt import Digest
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, str):
+        return str.__str__(value)[:]
+    return value.model_dump() if hasattr(value, "model_dump") else repr(value)
+
+
+encode = msgspec.json.Encoder(enc_hook=_plain).encode
+encode_sorted = msgspec.json.Encoder(enc_hook=_plain, order="sorted").encode
+
+
+def digester(secret: str | bytes | None) -> Digest:
+    key = secret.encode() if isinstance(secret, str) else secret
+    fresh = blake2b(key=blake2b(key).digest() if key else b"", digest_size=16).copy
+
+    def digest(data: bytes) -> bytes:
+        state = fresh()
+        state.update(data)
+        return state.digest()
+
+    return digest

@@ -1,0 +1,121 @@
+"""Compares what a call read with what it could have read, and names the cause of a shortfall."""
+
+from langcache.engine.survey import Survey
+from langcache.planning import diagnosis
+from langcache.planning.diagnosis import Change, falls_short, find_change
+from langcache.planning.misses import Cause
+from langcache.planning.prompt import Place, Role
+from langcache.planning.usage import Usage
+from langcache.state.records import Conversation, Digests
+from langcache.state.texts import Texts
+
+ESTIMATE_MARGIN = 0.75
+"""Where the possible read is an estimate, a real one must fall below this share of it."""
+
+
+def inquire(
+    survey: Survey, texts: Texts, usage: Usage, marks: list[Place]
+) -> tuple[Change, int] | None:
+    """The cause, and the tokens lost to it."""
+    rules, read = survey.route.rules, usage.billable()[0]
+    if usage.read is None or usage.several_passes:
+        return None
+    if usage.input < rules.min_tokens and not read:
+        return Change(Cause.BELOW_MINIMUM), 0
+    if (previous := survey.previous) is None:
+        return _first_request(survey, texts, usage, marks)
+    possible = survey.seen[survey.resumed].tokens if survey.resumed else previous.input_tokens
+    possible = min(possible, usage.input)
+    if not falls_short(read, possible, rules):
+        return None
+    change = None if survey.resumed else _change(survey, texts, previous)
+    if change is None:
+        return Change(_why_unread(survey, max(survey.seen, default=None), marks)), possible - read
+    written = [prefix for prefix in survey.seen.values() if prefix.expires]
+    longest = max(written, key=lambda prefix: prefix.tokens, default=None)
+    if (
+        longest
+        and longest.expires <= survey.now
+        and longest.tokens - read > possible - longest.tokens
+    ):
+        change = Change(Cause.EXPIRED)  # most of the loss, though something changed as well
+    return change, possible - read
+
+
+def _change(survey: Survey, texts: Texts, previous: Conversation) -> Change | None:
+    if previous.route != survey.route.key:
+        return Change(Cause.MODEL_CHANGED)
+    if change := _head_change(survey, texts, previous.digests):
+        return change
+    ours, theirs = survey.reading.settings, previous.settings
+    if ours != theirs:
+        name = min(name for name in ours | theirs if ours.get(name) != theirs.get(name))
+        return Change(Cause.SETTINGS_CHANGED, name)
+    history, kept = survey.prompt.history, survey.kept_blocks
+    if survey.compacted:
+        return Change(Cause.COMPACTED, "messages")
+    if survey.link and kept < survey.link.shared:
+        place = diagnosis.place_of("messages", history, kept)
+        return Change(Cause.HISTORY_CHANGED, place, None, diagnosis.REORDERING)
+    if kept < min(previous.length, len(history.blocks)):
+        return find_change("messages", history, texts.get(previous.digests.messages))
+    return None
+
+
+def _head_change(survey: Survey, texts: Texts, before: Digests) -> Change | None:
+    """`reusable` counts from the start of the prompt."""
+    prompt, digests = survey.prompt, survey.digests
+    role: Role
+    if digests.tools != before.tools:
+        role, section, old = "tools", prompt.tools, before.tools
+        rest = prompt.system.tokens if digests.system == before.system else 0
+    elif digests.system != before.system:
+        role, section, old, rest = "system", prompt.system, before.system, prompt.tools.tokens
+    else:
+        return None
+    change = find_change(role, section, texts.get(old))
+    return change._replace(reusable=change.reusable + rest)
+
+
+def _why_unread(survey: Survey, place: Place | None, marks: list[Place]) -> Cause:
+    """For a prefix that was sent before exactly as it is now."""
+    prompt, rules = survey.prompt, survey.route.rules
+    if place is None or not survey.seen[place].expires:
+        return Cause.UNMARKED if rules.max_marks else Cause.PROVIDER_MISS
+    if survey.seen[place].expires <= survey.now:
+        return Cause.EXPIRED
+    reached = any(m >= place and prompt.distance(place, m) < rules.lookback for m in marks)
+    return Cause.PROVIDER_MISS if reached or rules.lookback == 1 else Cause.UNMARKED
+
+
+def _first_request(
+    survey: Survey, texts: Texts, usage: Usage, marks: list[Place]
+) -> tuple[Change, int] | None:
+    """With no conversation to go by, compare with what its call site sent before."""
+    prompt, rules, read = survey.prompt, survey.route.rules, usage.billable()[0]
+
+    def lost(estimate: int) -> int:
+        possible = round(estimate * usage.input / prompt.tokens)
+        short = falls_short(read, round(possible * ESTIMATE_MARGIN), rules)
+        return possible - read if short else 0
+
+    if survey.seen and (tokens := lost(prompt.tokens_at(place := max(survey.seen)))):
+        prefix = survey.seen[place]
+        cause = _why_unread(survey, place, marks)
+        # Sent lately, yet with no entry: it was being written, or lay inside a longer one.
+        lately = survey.now - prefix.sent_at <= (prefix.ttl or rules.ttls[0])
+        if lately and prefix.expires <= survey.now and (usage.written or not rules.max_marks):
+            cause = Cause.COLD
+        return Change(cause), tokens
+    if before := survey.site.latest:
+        change = _head_change(survey, texts, before)
+        if change is None and before.messages != survey.digests.messages:
+            change = find_change("messages", prompt.history, texts.get(before.messages))
+            change = change._replace(reusable=change.reusable + prompt.head_tokens)
+            if change.reusable - prompt.head_tokens < rules.min_tokens:
+                change = None
+        if change and (tokens := lost(change.reusable)):
+            return change, tokens
+    if read:
+        return None
+    return Change(Cause.COLD if usage.written or not rules.max_marks else Cause.UNMARKED), 0

@@ -1,0 +1,1 @@
+"""The only code that touches LangChain's and the SDKs' private methods."""

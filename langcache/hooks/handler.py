@@ -1,0 +1,109 @@
+"""The callback handler. Every way in only attaches it to a run."""
+
+from collections.abc import Mapping
+from contextvars import ContextVar
+from typing import Any
+from uuid import UUID
+
+from langchain_core.callbacks import BaseCallbackHandler
+from langchain_core.messages import BaseMessage
+from langchain_core.outputs import LLMResult
+from langchain_core.tracers.context import register_configure_hook
+
+from langcache.engine.engine import Engine
+from langcache.hooks import seam
+from langcache.hooks.tickets import Ticket, ticket_of
+from langcache.ledger.records import Call
+from langcache.planning.usage import Usage
+
+AMBIENT: ContextVar[BaseCallbackHandler | None] = ContextVar("langcache_handler", default=None)
+"""Joins every run that starts in this context, whatever callbacks that run is given."""
+register_configure_hook(AMBIENT, inheritable=True)
+
+
+class Handler(BaseCallbackHandler):
+    """Caches and prices each chat model call of the runs that it is attached to."""
+
+    run_inline = True  # or its context variable would not reach an async model call
+    ignore_agent = ignore_chain = ignore_retriever = ignore_retry = ignore_custom_event = True
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self.precedence = 0
+        self._classes: set[str] = set()
+
+    @property
+    def ignore_chat_model(self) -> bool:
+        return self.engine.settings.mode == "off"
+
+    def __deepcopy__(self, memo: object) -> "Handler":
+        return self
+
+    def on_chat_model_start(
+        self,
+        serialized: dict[str, Any],
+        messages: list[list[BaseMessage]],
+        *,
+        run_id: UUID,
+        metadata: dict[str, Any] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        name = str(serialized.get("id"))
+        if name not in self._classes:
+            seam.install()
+            self._classes.add(name)
+        ticket = Ticket(self, messages[0], metadata or {}, run_id)
+        ticket.model_class = serialized.get("id", ["?"])[-1]
+        ticket.arm()
+
+    def on_llm_end(self, response: LLMResult, *, run_id: UUID, **kwargs: Any) -> None:
+        if (ticket := ticket_of(run_id, self)) and not ticket.close():
+            self._book_unreached(ticket, response)
+
+    def on_llm_error(self, error: BaseException, *, run_id: UUID, **kwargs: Any) -> None:
+        if ticket := ticket_of(run_id, self):
+            ticket.close()
+
+    def _book_unreached(self, ticket: Ticket, response: LLMResult) -> None:
+        """Price what LangChain reports of a call whose request never passed through our hands."""
+        engine, metadata = self.engine, ticket.metadata
+        message = getattr(response.generations[0][0], "message", None)
+        counts = getattr(message, "usage_metadata", None)
+        if counts and counts.get("total_cost") == 0:
+            return  # LangChain's own response cache answered
+        engine.notices.warn(
+            ticket.model_class,
+            "langcache cannot reach the requests of %s: it is not a supported class, or a private "
+            "method has moved. Its calls go out unchanged, and are priced where they report usage.",
+            ticket.model_class,
+        )
+        call = Call(
+            at=ticket.at,
+            kind=ticket.intent.kind,
+            provider=metadata.get("ls_provider") or "unknown",
+            model=metadata.get("ls_model_name") or ticket.model_class,
+            thread=ticket.origin.thread,
+            node=ticket.origin.node,
+            duration_s=engine.clock.now() - ticket.at,
+        )
+        if counts:
+            engine.ledger.price(call, _usage(counts))
+        engine.ledger.add(call)
+        ticket.intent.calls.append(call)
+
+
+def _usage(counts: Mapping[str, Any]) -> Usage:
+    details = counts.get("input_token_details") or {}
+    reads = [count or 0 for name, count in details.items() if name.endswith("cache_read")]
+    writes = [
+        count or 0
+        for name, count in details.items()
+        if name.endswith("cache_creation") or name.startswith("ephemeral_")
+    ]
+    return Usage(
+        input=counts["input_tokens"],
+        output=counts["output_tokens"],
+        read=sum(reads) if reads else None,
+        written=sum(writes) if writes else None,
+        written_by_ttl={3600: details.get("ephemeral_1h_input_tokens") or 0},
+    )

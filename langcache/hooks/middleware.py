@@ -1,0 +1,31 @@
+"""The handler as agent middleware."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from langchain.agents.middleware import AgentMiddleware
+
+from langcache.hooks.handler import AMBIENT, Handler
+from langcache.hooks.tickets import setting
+
+
+class LangCacheMiddleware(AgentMiddleware[Any, Any, Any]):
+    """Covers the agent's model calls, and those that its tools and sub-agents make.
+
+    Markers are placed as the request leaves, so its position in the list does not matter.
+    """
+
+    def __init__(self, handler: Handler) -> None:
+        super().__init__()
+        self._handler = handler
+
+    def wrap_model_call(self, request: Any, handler: Callable[[Any], Any]) -> Any:
+        with setting(AMBIENT, self._handler):
+            return handler(request)
+
+    async def awrap_model_call(self, request: Any, handler: Callable[[Any], Awaitable[Any]]) -> Any:
+        with setting(AMBIENT, self._handler):
+            return await handler(request)
+
+    wrap_tool_call = wrap_model_call
+    awrap_tool_call = awrap_model_call

@@ -1,0 +1,77 @@
+"""Attaches the handler to a model, graph, chain or node, each in the way that it keeps."""
+
+import inspect
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import aclosing
+from functools import partial, wraps
+from typing import Any
+
+from langchain_core.callbacks import BaseCallbackManager
+from langchain_core.language_models import BaseChatModel
+from langchain_core.runnables import Runnable, RunnableBinding
+
+from langcache.hooks.handler import AMBIENT, Handler
+from langcache.hooks.stepping import astepped, stepped
+from langcache.hooks.tickets import setting
+
+
+def wrap(target: Any, handler: Handler) -> Any:
+    if isinstance(target, BaseChatModel):
+        return _wrap_model(target, handler)
+    if isinstance(target, RunnableBinding) and isinstance(target.bound, BaseChatModel):
+        return target.model_copy(update={"bound": _wrap_model(target.bound, handler)})
+    if isinstance(target, Runnable):
+        from langgraph.pregel import Pregel
+
+        if isinstance(target, Pregel):
+            return target.with_config(callbacks=[handler])
+        # `with_config` would replace the callbacks of the run around it, and stop its streaming.
+        return RunnableBinding(bound=target, config_factories=[lambda _: {"callbacks": [handler]}])
+    if callable(target) and not isinstance(target, type):
+        return _wrap_function(target, handler)
+    hint = " Compile the graph first." if hasattr(target, "compile") else ""
+    raise TypeError(
+        "wrap() takes a chat model, a chain, a compiled graph or a node function, "
+        f"not {type(target).__name__}.{hint}"
+    )
+
+
+def _wrap_model(model: BaseChatModel, handler: Handler) -> BaseChatModel:
+    """In its own field, the handler survives `bind_tools` and `with_structured_output`."""
+    if isinstance(model.callbacks, BaseCallbackManager):
+        manager = model.callbacks.copy()
+        manager.add_handler(handler, inherit=False)
+        return model.model_copy(update={"callbacks": manager})
+    return model.model_copy(update={"callbacks": [*(model.callbacks or []), handler]})
+
+
+def _wrap_function(target: Callable[..., Any], handler: Handler) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with setting(AMBIENT, handler):
+            return target(*args, **kwargs)
+
+    async def acall(*args: Any, **kwargs: Any) -> Any:
+        with setting(AMBIENT, handler):
+            return await target(*args, **kwargs)
+
+    def generate(*args: Any, **kwargs: Any) -> Iterator[Any]:
+        yield from stepped(AMBIENT, handler, target(*args, **kwargs))
+
+    async def agenerate(*args: Any, **kwargs: Any) -> AsyncIterator[Any]:
+        async with aclosing(astepped(AMBIENT, handler, target(*args, **kwargs))) as steps:
+            async for step in steps:
+                yield step
+
+    is_object = not (inspect.isroutine(target) or isinstance(target, partial))
+    function = target.__call__ if is_object else target  # type: ignore[operator]
+    wrapper: Callable[..., Any] = call
+    if inspect.iscoroutinefunction(function):
+        wrapper = acall
+    elif inspect.isgeneratorfunction(function):
+        wrapper = generate
+    elif inspect.isasyncgenfunction(function):
+        wrapper = agenerate
+    # LangGraph reads the name, the signature and the type hints through `__wrapped__`.
+    wraps(function)(wrapper)
+    wrapper.__name__ = getattr(target, "__name__", type(target).__name__)
+    return wrapper

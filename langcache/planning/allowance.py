@@ -1,0 +1,27 @@
+"""The cap on what pings may lose, net of the misses that they avoid, in any 24 hours."""
+
+from msgspec import Struct
+
+PERIOD_S = 600
+PERIODS = 24 * 3600 // PERIOD_S + 1
+
+
+class Allowance(Struct):
+    periods: dict[int, tuple[float, float]] = {}
+    """Dollars spent and dollars avoided, by period."""
+
+    def add(self, now: float, spent: float = 0.0, avoided: float = 0.0) -> None:
+        period = int(now // PERIOD_S)
+        before = self.periods.get(period, (0.0, 0.0))
+        self.periods = {p: sums for p, sums in self.periods.items() if p > period - PERIODS}
+        self.periods[period] = before[0] + spent, before[1] + avoided
+
+    def loss(self, now: float) -> float:
+        """The most lost since any moment of the last 24 hours, so old gains buy no new losses."""
+        worst = later = 0.0
+        for period in sorted(self.periods, reverse=True):
+            if period > now // PERIOD_S - PERIODS:
+                spent, avoided = self.periods[period]
+                worst = max(worst, later + spent)
+                later += spent - avoided
+        return worst

@@ -1,0 +1,47 @@
+"""Where to divide a text block, so that its stable start can be cached without its varying end."""
+
+from collections.abc import Iterator
+
+MIN_PIECE = 1024
+"""Characters. A shorter stable piece is not worth a marker."""
+MAX_CUTS = 32
+MAX_GUESSED_LINES = 16
+
+
+def common_prefix(one: str, other: str) -> int:
+    same, limit = 0, min(len(one), len(other))
+    while same < limit:
+        middle = (same + limit + 1) // 2
+        if one[same:middle] == other[same:middle]:
+            same = middle
+        else:
+            limit = middle - 1
+    return same
+
+
+def openings(text: str) -> Iterator[str]:
+    """Ever shorter starts of `text`, at lengths that do not depend on how it goes on."""
+    length = 1 << len(text).bit_length() - 1
+    while length >= MIN_PIECE:
+        yield text[:length]
+        length //= 2
+
+
+def cut_before(text: str, varies_at: int, previous_cut: int) -> int | None:
+    """The last line end before `varies_at`, if it leaves two pieces worth sending."""
+    offset = text.rfind("\n", previous_cut, min(varies_at, len(text.rstrip()))) + 1
+    if offset - previous_cut < MIN_PIECE or text[previous_cut:offset].isspace():
+        return None  # providers refuse a block of nothing but white space
+    return offset
+
+
+def lines_after(text: str, offset: int) -> int:
+    return text.count("\n", offset, len(text.rstrip())) + 1
+
+
+def start_of_last(text: str, lines: int) -> int:
+    """Where the last `lines` lines begin."""
+    offset = len(text.rstrip())
+    for _ in range(lines):
+        offset = max(0, text.rfind("\n", 0, offset))
+    return offset + 1

@@ -1,0 +1,51 @@
+"""Orders, kept as positions so that they can be stored without the names that they arrange."""
+
+from array import array
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+def order_of(keys: Sequence[Any]) -> list[int]:
+    """Where each key stands, taking the keys in sorted order."""
+    return sorted(range(len(keys)), key=keys.__getitem__)
+
+
+def arrange(items: Sequence[T], given: Sequence[int], wanted: Sequence[int]) -> list[T]:
+    """Move `items` from the order `given` to the order `wanted`."""
+    return [items[source] for _, source in sorted(zip(wanted, given, strict=True))]
+
+
+def argument_order(arguments: object) -> bytes:
+    """The order of the keys at every depth. Empty if there is only one possible."""
+    positions = array("I")
+    _collect(arguments, positions)
+    return positions.tobytes()
+
+
+def in_order(arguments: Any, order: bytes) -> Any:
+    """A copy of `arguments` in an order taken from an equal value."""
+    return _arranged(arguments, iter(array("I", order)))
+
+
+def _collect(value: object, positions: "array[int]") -> None:
+    if isinstance(value, dict):
+        if len(value) > 1:
+            positions.extend(order_of(list(map(str, value))))
+        value = [value[key] for key in sorted(value, key=str)]
+    if isinstance(value, list):
+        for inner in value:
+            if isinstance(inner, dict | list):
+                _collect(inner, positions)
+
+
+def _arranged(value: Any, positions: Iterator[int]) -> Any:
+    if isinstance(value, list):
+        return [_arranged(inner, positions) for inner in value]
+    if not isinstance(value, dict):
+        return value
+    keys = sorted(value, key=str)
+    wanted = [next(positions) for _ in keys] if len(keys) > 1 else [0] * len(keys)
+    pairs = [(key, _arranged(value[key], positions)) for key in keys]
+    return dict(arrange(pairs, range(len(keys)), wanted))

@@ -1,0 +1,37 @@
+"""How one route's cache behaves."""
+
+from dataclasses import dataclass
+
+from langcache.planning.costs import Rates
+
+HOUR = 3600
+TTL_SECONDS = {"5m": 300, "30m": 1800, "1h": HOUR, "12h": 12 * HOUR, "24h": 24 * HOUR}
+TTL_NAMES = {seconds: name for name, seconds in TTL_SECONDS.items()}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rules:
+    ttls: tuple[int, ...]
+    """The lifetimes on offer, ascending. For a best-effort cache, what can be counted on."""
+    min_tokens: int
+    usual_rates: Rates
+    """Multiples of the input price, to plan with where the model has no known price."""
+    max_marks: int = 0
+    """0 where the provider caches by itself."""
+    lookback: int = 1
+    """How many blocks a marker searches for an entry, its own included."""
+    rounding: int = 0
+    """How many tokens a healthy read may fall short by."""
+    best_effort: bool = False
+    """No hit is promised, so a miss without a cause is no alarm, and pings are not worth it."""
+    divides: bool = False
+    """A message can hold several text blocks with a marker between them."""
+    settings_reach_head: bool = True
+    """A changed setting loses tools and system too, and not only the history."""
+    binds_thinking: bool = False
+    """Signed thinking is refused unless all that came before it is sent as it was."""
+
+    def lifetimes(self, wanted: int | None) -> tuple[int, ...]:
+        """The TTLs to choose among: the longest within `wanted`, or else all up to an hour."""
+        offered = tuple(ttl for ttl in self.ttls if ttl <= (wanted or HOUR)) or self.ttls[:1]
+        return offered[-1:] if wanted else offered

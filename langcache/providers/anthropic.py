@@ -1,0 +1,313 @@
+"""Claude's Messages API: https://platform.claude.com/docs/en/build-with-claude/prompt-caching"""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar
+
+from langcache.planning.costs import Rates
+from langcache.planning.order import in_order
+from langcache.planning.prompt import CHARS_PER_TOKEN, Kind, Role
+from langcache.planning.rules import HOUR, TTL_NAMES, Rules
+from langcache.planning.usage import Usage
+from langcache.providers.base import (
+    MEDIA_TOKENS,
+    CannotWarmError,
+    Controls,
+    Dialect,
+    Edit,
+    Endpoint,
+    Items,
+    Json,
+    Part,
+    Reply,
+    Written,
+    call_content,
+    marker_ttl,
+    result_content,
+    text_content,
+    unmarked,
+    without,
+)
+
+FIVE_MINUTES = 300
+MARKER = "cache_control"
+REGIONAL_SURCHARGE = 1.1  # https://platform.claude.com/docs/en/about-claude/pricing
+
+# For models that LangChain has no profile of. The first match counts.
+MINIMUMS = (
+    (r"opus-4[-.][56]|haiku-4", 4096),
+    (r"opus-4[-.]7|3[-.]5-haiku|3-haiku", 2048),
+    (r"claude-3|-4\b|sonnet-5(?![-.][1-9]\b)", 1024),
+    (r"", 512),
+)
+# https://platform.claude.com/docs/en/build-with-claude/preserved-thinking
+# A model that is not listed is taken to be newer, and so to bind its thinking and always think.
+UNBOUND_THINKING = re.compile(r"claude-3|-4\b")
+OPTIONAL_THINKING = re.compile(r"claude-3|-4\b|(sonnet|haiku)-5[-.]5|-5(?![-.][1-9]\b)")
+
+_KINDS: dict[str, Kind] = {
+    "thinking": "thinking",
+    "redacted_thinking": "thinking",
+    "image": "media",
+    "document": "media",
+    "compaction": "summary",
+}
+_ALWAYS_MARKABLE = {
+    *("image", "document", "search_result", "container_upload"),
+    *("compaction", "tool_addition", "tool_removal"),
+}
+
+
+def claude_rules(model: str) -> Rules:
+    return Rules(
+        ttls=(FIVE_MINUTES, HOUR),
+        min_tokens=next(tokens for pattern, tokens in MINIMUMS if re.search(pattern, model)),
+        usual_rates=Rates(input=1, read=0.1, output=5, writes={FIVE_MINUTES: 1.25, HOUR: 2}),
+        max_marks=4,
+        lookback=20,
+        divides=True,
+        settings_reach_head=False,
+        binds_thinking=not UNBOUND_THINKING.search(model),
+    )
+
+
+def cache_control(part: Json, ttl: int) -> Json:
+    lifetime = {} if ttl == FIVE_MINUTES else {"ttl": TTL_NAMES[ttl]}
+    return {**part, MARKER: {"type": "ephemeral", **lifetime}}
+
+
+class Anthropic(Dialect):
+    name: ClassVar[str] = "anthropic"
+    apis: ClassVar[tuple[str, ...]] = ("messages",)
+    provider = price_list = "anthropic"
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        super().__init__(endpoint)
+        self.direct = endpoint.host == "api.anthropic.com"
+        self.assumed = not self.direct
+        self._always_thinks = not OPTIONAL_THINKING.search(self.model)
+
+    @classmethod
+    def serves(cls, endpoint: Endpoint) -> bool:
+        return True
+
+    def read_rules(self) -> Rules:
+        return self.with_profile(claude_rules(self.model))
+
+    def split(self, body: Json) -> Items:
+        system = body.get("system")
+        return {
+            "tools": body.get("tools") or [],
+            "system": [{"role": "system", "content": system}] if system else [],
+            "messages": body["messages"],
+        }
+
+    def parts(self, role: Role, item: Any) -> Iterator[Part]:
+        if role == "tools":
+            yield Part(
+                index=0,
+                kind="tool",
+                content=unmarked(item),
+                name=item.get("name"),
+                markable=not item.get("defer_loading"),
+                marker=marker_ttl(item, MARKER, FIVE_MINUTES),
+            )
+            return
+        speaker = item["role"]
+        for index, block in enumerate(_blocks(item) or [{"type": "text", "text": ""}]):
+            clean, ttl = _stripped(block)
+            part = _part(index, speaker, clean)
+            part.marker, part.from_model = ttl, speaker == "assistant"
+            yield part
+
+    def settings(self, body: Json, has_media: bool) -> Json:
+        named = ("tool_choice", "thinking", "output_config", "speed")
+        settings = {name: body[name] for name in named if body.get(name)}
+        return settings | {"images": True} if has_media else settings
+
+    def edit(self, role: Role, item: Any, edits: Mapping[int, Edit]) -> Any:
+        if role == "tools":
+            return edits[0].apply(unmarked(item), cache_control)[0] if edits else unmarked(item)
+        content = []
+        for index, block in enumerate(_blocks(item)):
+            block = _stripped(block)[0]
+            if (edit := edits.get(index)) is None:
+                content.append(block)
+                continue
+            if edit.order:
+                block = {**block, "input": in_order(block["input"], edit.order)}
+            content += edit.apply(block, cache_control)
+        return {**item, "content": content}
+
+    def join(self, body: Json, items: Items, controls: Controls) -> Written:
+        body = without(body, MARKER) | {"messages": items["messages"]}
+        if items["tools"]:
+            body["tools"] = items["tools"]
+        if items["system"]:
+            body["system"] = items["system"][0]["content"]
+        added = ["ttl"] * (HOUR in controls.ttls) + [MARKER] * bool(controls.ttls)
+        if controls.ask_why and self.direct and "diagnostics" not in {*body, *controls.refused}:
+            body["diagnostics"] = {"previous_message_id": controls.previous_id}
+            added.append("diagnostics")
+        return Written(body, added)
+
+    def request_ttl(self, body: Json) -> int | None:
+        return marker_ttl(body, MARKER, FIVE_MINUTES)
+
+    def thinks(self, body: Json) -> bool:
+        setting = body.get("thinking") or {"type": "disabled"}
+        return self._always_thinks or setting.get("type") != "disabled"
+
+    def reply(self) -> Reply:
+        return MessagesReply()
+
+    def warming(self, body: Json) -> Json:
+        for refused, what in (
+            ((body.get("thinking") or {}).get("type") == "enabled", "a thinking budget"),
+            ((body.get("tool_choice") or {}).get("type") in ("any", "tool"), "a forced tool"),
+            ((body.get("output_config") or {}).get("format"), "an output format"),
+        ):
+            if refused:
+                raise CannotWarmError(f"Claude refuses a request for no output with {what}")
+        return without(body, "stream", "diagnostics") | {"max_tokens": 0}
+
+
+def _blocks(message: Json) -> list[Json]:
+    content = message["content"]
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+def _stripped(block: Json) -> tuple[Json, int | None]:
+    """A block without markers, and the longest TTL on it or inside it, where none may stand."""
+    ttl, block = marker_ttl(block, MARKER, FIVE_MINUTES), unmarked(block)
+    for key in ("content", "source"):
+        inner = block.get(key)
+        if not isinstance(inner, list | dict):
+            continue
+        nested = [
+            _stripped(each) if isinstance(each, dict) else (each, None)
+            for each in (inner if isinstance(inner, list) else [inner])
+        ]
+        if ttls := [found for _, found in nested if found is not None]:
+            clean = [each for each, _ in nested]
+            block = {**block, key: clean if isinstance(inner, list) else clean[0]}
+            ttl = max(ttl or 0, *ttls)
+    return block, ttl
+
+
+def _part(index: int, speaker: str, block: Json) -> Part:
+    kind = block.get("type", "")
+    if kind == "text":
+        text, plain = block["text"], len(block) == 2
+        return Part(
+            index=index,
+            kind="text",
+            content=text_content(speaker, text) if plain else (speaker, block),
+            text=text,
+            markable=bool(text) and not text.isspace(),
+            divisible=plain and speaker != "assistant",
+        )
+    if kind == "tool_use":
+        return Part(
+            index=index,
+            kind="call",
+            content=call_content(block["id"], block["name"], block["input"]),
+            name=block["id"],
+            arguments=block["input"],
+            markable=not (block.get("caller") or {}).get("type", "").startswith("code_execution"),
+        )
+    if kind == "tool_result":
+        return _result(index, block)
+    return Part(
+        index=index,
+        kind=_KINDS.get(kind, "other"),
+        content=block,
+        markable=kind in _ALWAYS_MARKABLE,
+        tokens=MEDIA_TOKENS if _is_media(block) else None,
+    )
+
+
+def _result(index: int, block: Json) -> Part:
+    result, tokens = block.get("content"), None
+    if isinstance(result, list) and len(result) == 1 and result[0].keys() == {"type", "text"}:
+        result = result[0]["text"]
+    elif isinstance(result, list) and any(map(_is_media, result)):
+        tokens = sum(
+            MEDIA_TOKENS if _is_media(each) else len(str(each)) // CHARS_PER_TOKEN
+            for each in result
+        )
+    return Part(
+        index=index,
+        kind="media" if tokens else "result",
+        content=result_content(block["tool_use_id"], [result] if block.get("is_error") else result),
+        text=result if isinstance(result, str) else None,
+        name=block["tool_use_id"],
+        markable=True,
+        tokens=tokens,
+    )
+
+
+def _is_media(block: Json) -> bool:
+    is_file = block.get("type") in ("image", "document")
+    return is_file and block.get("source", {}).get("type") not in ("text", "content")
+
+
+class MessagesReply(Reply):
+    def __init__(self) -> None:
+        self._usage: Json = {}
+
+    def feed(self, event: Json) -> None:
+        kind = event.get("type")
+        if kind == "content_block_delta":
+            return
+        message = event["message"] if kind == "message_start" else event
+        # Later counts are totals, not increments, and leave out the split by TTL.
+        counts = message.get("usage") or {}
+        self._usage |= {name: value for name, value in counts.items() if value is not None}
+        self.id = message.get("id") or self.id
+        if reason := (message.get("diagnostics") or {}).get("cache_miss_reason"):
+            self.miss_reason = reason.get("type")
+        for block in message.get("content") or [event.get("content_block") or {}]:
+            if block.get("type") == "tool_use":
+                self.tool = self.tool or block["name"]
+        self.finished |= kind == "message" or bool((event.get("delta") or {}).get("stop_reason"))
+
+    def usage(self) -> Usage | None:
+        raw = self._usage
+        if "input_tokens" not in raw:
+            return None
+        # The top-level counts leave out server-side compaction and other models' work.
+        passes = raw.get("iterations") or [raw]
+        usage = _sum([each for each in passes if not _is_delegated(each)])
+        for model in {each["model"] for each in passes if _is_delegated(each)}:
+            usage.delegated[model] = _sum(
+                [each for each in passes if _is_delegated(each) and each["model"] == model]
+            )
+        server_tools = raw.get("server_tool_use") or {}
+        usage.several_passes = len(passes) > 1 or any(server_tools.values())
+        if searches := server_tools.get("web_search_requests"):
+            usage.extras["web_searches"] = searches
+        if raw.get("speed") == "fast":
+            usage.tier["speed"] = "fast"
+        if raw.get("inference_geo") == "us":
+            usage.surcharge = REGIONAL_SURCHARGE
+        return usage
+
+
+def _is_delegated(counts: Json) -> bool:
+    return counts.get("type") not in (None, "message", "compaction") and bool(counts.get("model"))
+
+
+def _sum(passes: list[Json]) -> Usage:
+    plain = read = written = long = output = 0
+    states_ttls = False
+    for counts in passes:
+        plain += counts.get("input_tokens") or 0
+        read += counts.get("cache_read_input_tokens") or 0
+        written += counts.get("cache_creation_input_tokens") or 0
+        output += counts.get("output_tokens") or 0
+        if by_ttl := counts.get("cache_creation"):
+            states_ttls, long = True, long + (by_ttl.get("ephemeral_1h_input_tokens") or 0)
+    # Server tools add five-minute writes that the split leaves out.
+    split = {HOUR: long, FIVE_MINUTES: max(0, written - long)} if states_ttls else {}
+    return Usage(plain + read + written, output, read, written, split)

@@ -1,0 +1,238 @@
+"""What a dialect must say about its provider."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, NamedTuple
+
+from msgspec import Struct
+
+from langcache.planning.prompt import Kind, Role
+from langcache.planning.rules import TTL_SECONDS, Rules
+from langcache.planning.usage import Usage
+
+Json = dict[str, Any]
+Items = dict[Role, list[Any]]
+
+MARKER_KEYS = ("cache_control", "prompt_cache_breakpoint")
+FOREIGN = 0
+"""In place of a TTL: a marker that this endpoint does not know, to be removed."""
+MEDIA_TOKENS = 1500
+"""A guess for an image or a file, whose size in bytes says little."""
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """Where a request goes."""
+
+    api: str
+    """The wire format: "messages", "chat", "responses" and so on."""
+    url: str
+    host: str
+    model: str
+    profile: Mapping[str, Any]
+    """LangChain's profile of the model."""
+
+
+class Part(Struct, kw_only=True):
+    """One block of a tool or a message."""
+
+    index: int
+    """Its address within the item, for `Dialect.edit`."""
+    kind: Kind
+    content: object
+    """All that the provider reads of it, without markers. Build it with the functions below where
+    they fit, so that a conversation is recognised on another provider."""
+    text: str | None = None
+    from_model: bool = False
+    markable: bool = False
+    divisible: bool = False
+    marker: int | None = None
+    """The TTL of a marker that came with it."""
+    name: str | None = None
+    arguments: object = None
+    """A tool call's arguments, if they may be sent in another order."""
+    tokens: int | None = None
+    """An estimate, where the length of the content would mislead."""
+
+
+def text_content(role: str, text: str) -> object:
+    return role, text
+
+
+def call_content(call_id: object, name: object, arguments: object) -> object:
+    return "call", call_id, name, arguments
+
+
+def result_content(call_id: object, result: object) -> object:
+    return "result", call_id, result
+
+
+class Edit(Struct):
+    """What to do to one part."""
+
+    ttl: int | None = None
+    """Mark its end."""
+    cuts: dict[int, int | None] = {}
+    """Divide its text at these offsets, ascending, with a marker where there is a TTL."""
+    order: bytes | None = None
+    """Send its arguments in this order."""
+
+    def apply(self, part: Json, mark: Callable[[Json, int], Json]) -> list[Json]:
+        """The pieces of an unmarked part whose text, if it is divided, is under "text"."""
+        pieces, start = [], 0
+        for end, ttl in self.cuts.items():
+            piece = {**part, "text": part["text"][start:end]}
+            pieces.append(mark(piece, ttl) if ttl else piece)
+            start = end
+        rest = {**part, "text": part["text"][start:]} if start else part
+        return [*pieces, mark(rest, self.ttl) if self.ttl else rest]
+
+
+class Controls(Struct, kw_only=True):
+    """The decisions that apply to a request as a whole."""
+
+    ttls: list[int]
+    """Of the markers that were placed."""
+    writes_to_end: bool
+    wanted_ttl: int | None
+    """The user's fixed choice."""
+    cache_key: str | None
+    """Stable for the conversation, and for others with its prefix. See `Dialect.keyed`."""
+    tenant_key: str | None
+    conversation: str
+    ask_why: bool
+    """Ask the provider to explain misses, against `previous_id`."""
+    previous_id: str | None
+    refused: frozenset[str]
+    """Fields that this endpoint has refused lately."""
+
+
+class Written(NamedTuple):
+    body: Json
+    added: Sequence[str] = ()
+    """The cache fields that an error might name, the most specific first."""
+
+
+class CannotWarmError(Exception):
+    """No legal request would warm this prompt's cache. The message says why."""
+
+
+class Reply(ABC):
+    """Gathers what the ledger needs from a response's body, or from each event of its stream."""
+
+    id: str | None = None
+    tool: str | None = None
+    finished = False
+    miss_reason: str | None = None
+    only_usage = False
+    """The latest event holds nothing but usage."""
+
+    @abstractmethod
+    def feed(self, event: Json) -> None: ...
+
+    @abstractmethod
+    def usage(self) -> Usage | None: ...
+
+
+class Dialect(ABC):
+    """One provider's way of caching, for one endpoint. Methods copy; they change no argument."""
+
+    name: ClassVar[str]
+    """How a user names it, for a gateway."""
+    apis: ClassVar[tuple[str, ...]]
+    provider: str
+    """The name in the ledger."""
+    price_list: str
+    """The provider in genai-prices."""
+    assumed = False
+    warming_output = 0
+    """The most tokens that the answer to `warming` can have."""
+    passes_markers = False
+    """Others' markers may mean something here that we do not know, so they stay."""
+    keyed = False
+    """Requests need a `Controls.cache_key` to reach the machine that holds their prefix."""
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        self.endpoint = endpoint
+        self.model = endpoint.model
+        self.rules = self.read_rules()
+
+    @classmethod
+    @abstractmethod
+    def serves(cls, endpoint: Endpoint) -> bool:
+        """Whether to use this dialect for an endpoint that speaks one of its `apis`."""
+
+    @abstractmethod
+    def read_rules(self) -> Rules: ...
+
+    @abstractmethod
+    def split(self, body: Json) -> Items | None:
+        """The tools, system messages and history; `None` if the provider holds the history."""
+
+    @abstractmethod
+    def parts(self, role: Role, item: Any) -> Iterable[Part]:
+        """At least one for each item."""
+
+    @abstractmethod
+    def settings(self, body: Json, has_media: bool) -> Json:
+        """What else must stay the same for the history to be read."""
+
+    @abstractmethod
+    def edit(self, role: Role, item: Any, edits: Mapping[int, Edit]) -> Any:
+        """The item without the markers that it came with, and with `edits` made, by part."""
+
+    @abstractmethod
+    def join(self, body: Json, items: Items, controls: Controls) -> Written:
+        """The body with the edited items, and with the cache fields of the request as a whole."""
+
+    @abstractmethod
+    def reply(self) -> Reply: ...
+
+    @abstractmethod
+    def warming(self, body: Json) -> Json:
+        """The cheapest request that reads and writes as `body` does, or `CannotWarmError`."""
+
+    def request_ttl(self, body: Json) -> int | None:
+        """The TTL that the caller chose for the request as a whole."""
+        return None
+
+    def thinks(self, body: Json) -> bool:
+        """Whether the reply may hold signed thinking."""
+        return False
+
+    def takes_marks(self, refused: frozenset[str]) -> bool:
+        return self.rules.max_marks > 0 and refused.isdisjoint(MARKER_KEYS)
+
+    def with_profile(self, rules: Rules) -> Rules:
+        """`rules`, corrected by what LangChain's profile says of the model."""
+        cache = self.endpoint.profile.get("cache") or {}
+        facts = cache.get("explicit" if rules.max_marks else "implicit")
+        if not isinstance(facts, Mapping):
+            return rules
+        rules = replace(rules, min_tokens=facts.get("min_tokens", rules.min_tokens))
+        if not rules.max_marks:
+            return rules
+        listed = {TTL_SECONDS.get(name) for name in facts.get("ttl", ())}
+        return replace(
+            rules,
+            ttls=tuple(ttl for ttl in rules.ttls if ttl in listed) or rules.ttls,
+            max_marks=facts.get("max_breakpoints", rules.max_marks),
+        )
+
+
+def without(mapping: Json, *keys: str) -> Json:
+    return {key: value for key, value in mapping.items() if key not in keys}
+
+
+def unmarked(part: Json) -> Json:
+    if MARKER_KEYS[0] in part or MARKER_KEYS[1] in part:
+        return without(part, *MARKER_KEYS)
+    return part
+
+
+def marker_ttl(part: Json, key: str, default: int) -> int | None:
+    """The TTL of the marker under `key`; `FOREIGN` for any other marker."""
+    if isinstance(marker := part.get(key), Mapping):
+        return TTL_SECONDS.get(marker.get("ttl", ""), default)
+    return FOREIGN if MARKER_KEYS[0] in part or MARKER_KEYS[1] in part else None

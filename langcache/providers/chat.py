@@ -1,0 +1,239 @@
+"""The Chat Completions format, which many providers speak. By itself it places no marker."""
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar
+
+from langcache.planning.costs import Rates
+from langcache.planning.order import in_order
+from langcache.planning.prompt import Role
+from langcache.planning.rules import TTL_SECONDS, Rules
+from langcache.planning.usage import Usage
+from langcache.providers.base import (
+    MARKER_KEYS,
+    MEDIA_TOKENS,
+    Controls,
+    Dialect,
+    Edit,
+    Endpoint,
+    Items,
+    Json,
+    Part,
+    Reply,
+    Written,
+    call_content,
+    marker_ttl,
+    result_content,
+    text_content,
+    unmarked,
+    without,
+)
+
+FEWEST_OUTPUT_TOKENS = 16  # reasoning models refuse a lower limit
+_TEXT = ("text", "input_text", "output_text")
+_MEDIA = ("image_url", "input_image", "file", "input_file", "input_audio")
+
+
+class Chat(Dialect):
+    """Any server that speaks the format, and whose cache, if it has one, needs no request field."""
+
+    name: ClassVar[str] = "openai-compatible"
+    apis: ClassVar[tuple[str, ...]] = ("chat",)
+    provider = price_list = "openai-compatible"
+    warming_output = FEWEST_OUTPUT_TOKENS
+    passes_markers = True
+    marker = ""
+    """The field that marks a content part."""
+    history_key = "messages"
+    text_type = "text"
+    setting_names: tuple[str, ...] = ("parallel_tool_calls", "response_format", "reasoning_effort")
+
+    @classmethod
+    def serves(cls, endpoint: Endpoint) -> bool:
+        return True
+
+    def read_rules(self) -> Rules:
+        return Rules(
+            ttls=(300,),
+            min_tokens=0,
+            usual_rates=Rates(input=1, read=0.1),
+            rounding=1024,
+            best_effort=True,
+        )
+
+    def mark(self, part: Json, ttl: int) -> Json:
+        """A copy of a content part with a marker."""
+        return part
+
+    def split(self, body: Json) -> Items | None:
+        messages = body[self.history_key]
+        opening = 0
+        while opening < len(messages) and messages[opening].get("role") in ("system", "developer"):
+            opening += 1
+        return {
+            "tools": body.get("tools") or [],
+            "system": messages[:opening],
+            "messages": messages[opening:],
+        }
+
+    def parts(self, role: Role, item: Any) -> Iterator[Part]:
+        stray = marker_ttl(item, "", 0)
+        if role == "tools":
+            name = item.get("function", item).get("name")
+            yield Part(index=0, kind="tool", content=unmarked(item), name=name, marker=stray)
+            return
+        parts = list(self.message_parts(item))
+        if not parts:
+            from_model = item.get("role") == "assistant"
+            parts = [Part(index=0, kind="other", content=unmarked(item), from_model=from_model)]
+        if parts[-1].marker is None:
+            parts[-1].marker = stray
+        yield from parts
+
+    def message_parts(self, message: Json) -> Iterator[Part]:
+        speaker = message["role"]
+        yield from self.content_parts(speaker, message.get("content"), message.get("tool_call_id"))
+        for number, call in enumerate(message.get("tool_calls") or (), 1):
+            if "function" in call:
+                yield call_part(-number, call.get("id"), call["function"])
+            else:
+                yield Part(index=-number, kind="other", content=call, from_model=True)
+
+    def content_parts(self, speaker: str, content: Any, call_id: str | None) -> Iterator[Part]:
+        from_model = speaker == "assistant"
+        for index, raw in enumerate(self._listed(content)):
+            ttl = marker_ttl(raw, self.marker, self.rules.ttls[0])
+            part = Part(index=index, kind="other", content=unmarked(raw), from_model=from_model)
+            if raw.get("type") in _TEXT:
+                text = part.text = raw["text"]
+                part.kind = "result" if call_id else "text"
+                part.content = (
+                    result_content(call_id, text) if call_id else text_content(speaker, text)
+                )
+                part.markable = not from_model and bool(text) and not text.isspace()
+                part.divisible = part.markable and not call_id
+            elif raw.get("type") in _MEDIA:
+                part.kind, part.tokens, part.markable = "media", MEDIA_TOKENS, not from_model
+            part.marker = ttl
+            yield part
+
+    def settings(self, body: Json, has_media: bool) -> Json:
+        return {name: body[name] for name in self.setting_names if body.get(name) is not None}
+
+    def edit(self, role: Role, item: Any, edits: Mapping[int, Edit]) -> Any:
+        item = dict(unmarked(item))
+        if role == "tools":
+            return item
+        if item.get("content"):
+            item["content"] = self.edit_content(item["content"], edits)
+        if item.get("tool_calls"):
+            item["tool_calls"] = [
+                {**call, "function": edit_call(call["function"], edits[-number])}
+                if -number in edits
+                else call
+                for number, call in enumerate(item["tool_calls"], 1)
+            ]
+        return item
+
+    def edit_content(self, content: Any, edits: Mapping[int, Edit]) -> Any:
+        if isinstance(content, str) and 0 not in edits:
+            return content
+        edited: list[Json] = []
+        for index, part in enumerate(map(unmarked, self._listed(content))):
+            edited += edits[index].apply(part, self.mark) if index in edits else [part]
+        return edited
+
+    def join(self, body: Json, items: Items, controls: Controls) -> Written:
+        body = body if self.passes_markers else without(body, *MARKER_KEYS)
+        body = body | {self.history_key: items["system"] + items["messages"]}
+        if items["tools"]:
+            body["tools"] = items["tools"]
+        fields = self.request_fields(body, controls)
+        fields = {name: value for name, value in fields.items() if name not in controls.refused}
+        return Written(body | fields, [self.marker] * bool(controls.ttls) + list(fields))
+
+    def request_fields(self, body: Json, controls: Controls) -> Json:
+        """The top-level fields to add."""
+        if body.get("stream") and "stream_options" not in body:
+            return {"stream_options": {"include_usage": True}}
+        return {}
+
+    def reply(self) -> Reply:
+        return ChatReply()
+
+    def warming(self, body: Json) -> Json:
+        limit = "max_tokens" if "max_tokens" in body else "max_completion_tokens"
+        return without(body, "stream", "stream_options", "n") | {limit: FEWEST_OUTPUT_TOKENS}
+
+    def _listed(self, content: Any) -> list[Json]:
+        parts = [content] if content and isinstance(content, str) else content or []
+        return [{"type": self.text_type, "text": p} if isinstance(p, str) else p for p in parts]
+
+
+def call_part(index: int, call_id: str | None, function: Json) -> Part:
+    text = function["arguments"]
+    arguments = _parsed(text)
+    content = call_content(call_id, function["name"], text if arguments is None else arguments)
+    return Part(index=index, kind="call", content=content, from_model=True, arguments=arguments)
+
+
+def edit_call(function: Json, edit: Edit) -> Json:
+    if not edit.order:
+        return function
+    arguments = in_order(_parsed(function["arguments"]), edit.order)
+    return {**function, "arguments": _dumps(arguments)}
+
+
+_dumps = json.JSONEncoder(ensure_ascii=False).encode
+
+
+def _parsed(text: str) -> object:
+    """The arguments, if LangChain's way of writing them gives back exactly this text."""
+    try:
+        arguments = json.loads(text)
+    except ValueError:
+        return None
+    return arguments if _dumps(arguments) == text else None
+
+
+class ChatReply(Reply):
+    def __init__(self) -> None:
+        self.counts: Json = {}
+        self.tier: str | None = None
+
+    def feed(self, event: Json) -> None:
+        self.counts = event.get("usage") or self.counts
+        self.tier = event.get("service_tier") or self.tier
+        choices = event.get("choices") or ()
+        self.only_usage = not choices and bool(event.get("usage"))
+        for choice in choices:
+            self.finished |= bool(choice.get("finish_reason")) or "message" in choice
+            if calls := (choice.get("message") or choice.get("delta") or {}).get("tool_calls"):
+                self.tool = self.tool or (calls[0].get("function") or {}).get("name")
+
+    def usage(self) -> Usage | None:
+        return self.read_usage("prompt_tokens", "completion_tokens")
+
+    def read_usage(self, input_key: str, output_key: str) -> Usage | None:
+        if (tokens := self.counts.get(input_key)) is None:
+            return None
+        details = self.counts.get(f"{input_key}_details") or {}
+        output_details = self.counts.get(f"{output_key}_details") or {}
+        by_ttl = details.get("cache_write_tokens_details") or {}
+        extras = {
+            "input_audio_tokens": details.get("audio_tokens"),
+            "output_audio_tokens": output_details.get("audio_tokens"),
+        }
+        return Usage(
+            input=tokens,
+            output=self.counts.get(output_key) or 0,
+            read=details.get("cached_tokens"),
+            written=details.get("cache_write_tokens"),
+            written_by_ttl={
+                ttl: count
+                for name, ttl in TTL_SECONDS.items()
+                if by_ttl and (count := by_ttl.get(f"ttl_{name}_tokens"))
+            },
+            extras={name: count for name, count in extras.items() if count},
+            tier={"service_tier": self.tier} if self.tier else {},
+        )

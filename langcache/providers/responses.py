@@ -1,0 +1,91 @@
+"""The Responses format. By itself it places no marker."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar
+
+from langcache.planning.prompt import Kind, Role
+from langcache.planning.usage import Usage
+from langcache.providers.base import Controls, Edit, Items, Json, Part, Reply, Written, without
+from langcache.providers.chat import FEWEST_OUTPUT_TOKENS, Chat, ChatReply, call_part, edit_call
+
+_KINDS: dict[str, Kind] = {"reasoning": "thinking", "compaction": "summary"}
+_FROM_CALLER = ("_output", "_response", "_update", "additional_tools")
+_INSTRUCTIONS = "instructions"
+
+
+class Responses(Chat):
+    apis: ClassVar[tuple[str, ...]] = ("responses",)
+    history_key = "input"
+    text_type = "input_text"
+    setting_names: tuple[str, ...] = ("parallel_tool_calls", "text", "reasoning")
+
+    def split(self, body: Json) -> Items | None:
+        if body.get("previous_response_id") or body.get("conversation"):
+            return None
+        items = super().split(body) if isinstance(body.get("input"), list) else None
+        if items and body.get(_INSTRUCTIONS):
+            items["system"].insert(0, {"type": _INSTRUCTIONS, "text": body[_INSTRUCTIONS]})
+        return items
+
+    def message_parts(self, message: Json) -> Iterator[Part]:
+        kind = message.get("type", "message")
+        if kind == "message":
+            yield from self.content_parts(message["role"], message.get("content"), None)
+        elif kind == "function_call_output":
+            yield from self.content_parts("tool", message["output"], message["call_id"])
+        elif kind == "function_call":
+            yield call_part(-1, message["call_id"], message)
+        elif kind == _INSTRUCTIONS:
+            yield Part(index=0, kind="text", content=message, text=message["text"])
+        else:
+            from_model = not kind.endswith(_FROM_CALLER)
+            yield Part(
+                index=0, kind=_KINDS.get(kind, "other"), content=message, from_model=from_model
+            )
+
+    def edit(self, role: Role, item: Any, edits: Mapping[int, Edit]) -> Any:
+        item = super().edit(role, item, edits)
+        if item.get("type") == "function_call_output" and item["output"]:
+            item["output"] = self.edit_content(item["output"], edits)
+        return edit_call(item, edits[-1]) if -1 in edits else item
+
+    def join(self, body: Json, items: Items, controls: Controls) -> Written:
+        if body.get(_INSTRUCTIONS):
+            items = items | {"system": items["system"][1:]}
+        return super().join(body, items, controls)
+
+    def request_fields(self, body: Json, controls: Controls) -> Json:
+        return {}
+
+    def reply(self) -> Reply:
+        return ResponsesReply()
+
+    def warming(self, body: Json) -> Json:
+        return without(body, "stream", "stream_options", "background") | {
+            "max_output_tokens": FEWEST_OUTPUT_TOKENS,
+            "store": False,
+        }
+
+
+class ResponsesReply(ChatReply):
+    searches = 0
+
+    def feed(self, event: Json) -> None:
+        response = event.get("response") or event
+        if "output" not in response and "usage" not in response:
+            return
+        self.id = response.get("id")
+        self.counts = response.get("usage") or self.counts
+        self.tier = response.get("service_tier") or self.tier
+        self.finished = response.get("status") not in ("in_progress", "queued", "failed")
+        self.miss_reason = (response.get("prompt_cache_diagnostics") or {}).get("reason")
+        output = response.get("output") or ()
+        self.searches = sum(item.get("type") == "web_search_call" for item in output)
+        calls = (item["name"] for item in output if item.get("type") == "function_call")
+        self.tool = next(calls, None)
+
+    def usage(self) -> Usage | None:
+        usage = self.read_usage("input_tokens", "output_tokens")
+        if usage and self.searches:
+            usage.extras["web_searches"], usage.several_passes = self.searches, True
+        return usage

@@ -1,0 +1,1 @@
+"""What is warm, learned and healthy: in memory, or in Redis."""

@@ -1,0 +1,130 @@
+"""What is remembered between calls: counts, positions and hashes, never text."""
+
+from msgspec import Struct, field
+
+from langcache.planning.lanes import Lanes
+from langcache.planning.pauses import Pauses, Rhythm
+from langcache.planning.prompt import Cut
+from langcache.planning.reuse import ASSUMED, Outcomes, Repeats
+from langcache.planning.rules import HOUR
+from langcache.state.store import Store
+
+DAY = 24 * HOUR
+
+
+class Prefix(Struct, array_like=True, frozen=True, gc=False):
+    """A prefix that was sent, and the provider's entry for it if one was written."""
+
+    sent_at: float
+    tokens: int
+    expires: float = 0.0
+    ttl: int = 0
+    pinged: bool = False
+
+    @property
+    def lifetime(self) -> float:
+        """How long to remember it: long enough to tell that it lapsed."""
+        return max(self.ttl, HOUR) + HOUR
+
+    def sent_again(self, now: float) -> "Prefix":
+        return Prefix(now, self.tokens, self.expires, self.ttl, self.pinged)
+
+
+class Digests(Struct, array_like=True, frozen=True, gc=False):
+    """Of a prompt's three sections."""
+
+    tools: bytes
+    system: bytes
+    messages: bytes
+
+
+class Form(Struct, array_like=True, frozen=True):
+    """How a prompt was sent, where that can differ from how it came."""
+
+    tool_set: bytes
+    tool_order: list[int]
+    argument_orders: list[bytes]
+    cuts: dict[int, tuple[Cut, ...]]
+    """By block of the history."""
+
+
+class Conversation(Struct, array_like=True, kw_only=True):
+    """A conversation, as of one answered request."""
+
+    id: bytes
+    site: bytes
+    route: bytes
+    turn: int
+    examples: int
+    """Replies in its first prompt that were examples, and not its own."""
+    fresh: bool
+    """This was the first of its requests to be seen."""
+    digests: Digests
+    settings: dict[str, bytes]
+    length: int
+    """Blocks in the history."""
+    landmarks: dict[int, bytes]
+    """Digests of a few of them, to compare with where the text is not in memory."""
+    estimate: int
+    input_tokens: int
+    form: Form
+    outcomes: Outcomes
+    rhythm: Rhythm
+    entry: tuple[bytes, Prefix] | None
+    """Its longest, which another worker could not name before it knows the form."""
+    entry_block: int
+    """The block of the history at which that ends, or `length` if it ends elsewhere."""
+    compacted: bool
+    """Its history starts with a summary, or what a cut left."""
+    rewritten: bool
+    """This request did not extend the one before."""
+    lane: tuple[bytes, int] | None
+    ask_why: bool
+    response_id: str | None
+    keys: list[bytes] = []
+    earlier_keys: list[bytes] = []
+
+
+class Site(Struct, array_like=True):
+    """What one place in an application has shown about its traffic."""
+
+    pauses: Pauses = field(default_factory=Pauses)
+    outcomes: Outcomes = field(default_factory=ASSUMED.copy)
+    repeats: dict[str, Repeats] = {}
+    varying_lines: dict[str, tuple[int, int]] = {}
+    """By section: how many last lines of a text varied, and how often in a row it was so many."""
+    calls: int = 0
+    continued: bool = False
+    latest: Digests | None = None
+    ceiling: int = 0
+    """The longest prompt whose history the next request kept."""
+    overflows: int = 0
+    """Longer prompts in a row that someone then compacted."""
+
+    @property
+    def lifetime(self) -> float:
+        # Prompts that all open differently make a site each, and those need not last.
+        return 45 * DAY if self.calls > 1 else DAY
+
+
+class Memory:
+    """The tables that every call reads."""
+
+    def __init__(self, store: Store) -> None:
+        self.sites = store.table("site", Site, capacity=2_000, lifetime=DAY)
+        self.conversations = store.table(
+            "conversation",
+            Conversation,
+            capacity=80_000,
+            lifetime=DAY,
+            weigh=lambda held: 1 + len(held.form.argument_orders) // 100,
+        )
+        self.prefixes = store.table("prefix", Prefix, capacity=100_000, lifetime=2 * HOUR)
+        self.cuts = store.table("cuts", tuple[Cut, ...], capacity=20_000, lifetime=DAY)
+        """By the digest of a whole block."""
+        self.divisions = store.table(
+            "divisions", list[tuple[Cut, ...]], capacity=5_000, lifetime=DAY
+        )
+        """By how a block opens: the latest ways in which such blocks were divided."""
+        self.tool_orders = store.table("order", list[int], capacity=2_000, lifetime=DAY)
+        self.lanes = store.table("lanes", Lanes, capacity=2_000, lifetime=HOUR)

@@ -1,0 +1,162 @@
+"""A store that workers share through Redis. No call depends on Redis answering."""
+
+import asyncio
+import logging
+import math
+import threading
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import msgspec
+import redis
+from redis.backoff import NoBackoff
+from redis.retry import Retry
+
+from langcache.clock import Clock
+from langcache.state.store import Store, Table, V, Wanted
+
+logger = logging.getLogger("langcache")
+
+NAMESPACE = b"langcache:1:"
+"""The number changes with the shape of any record, so that two releases can run side by side."""
+TIMEOUT_S = 0.25
+REST_S = 2.0
+"""After a failure, Redis is left alone for so long."""
+INCIDENT_S = 600.0
+"""Failures closer together than this get one warning."""
+MAX_PENDING = 10_000
+CONNECTIONS = 16
+
+Change = tuple[bytes, float] | None  # the value and its expiry, or a deletion
+
+
+class RedisStore(Store):
+    shared = True
+
+    def __init__(self, url: str, clock: Clock) -> None:
+        super().__init__(clock)
+        try:
+            self._redis = redis.Redis.from_url(
+                url,
+                socket_timeout=TIMEOUT_S,
+                socket_connect_timeout=TIMEOUT_S,
+                retry=Retry(NoBackoff(), 0),
+            )
+        except ValueError:  # its message may quote the password
+            raise ValueError("store is not a valid Redis URL.") from None
+        self._pending: dict[bytes, Change] = {}
+        self._sending: dict[bytes, Change] = {}
+        self._flusher: threading.Thread | None = None
+        self._pullers = ThreadPoolExecutor(CONNECTIONS, "langcache-redis")
+        self._down = False
+        self._failed_at = -math.inf
+
+    def pull(self, wanted: Wanted, lease: bytes | None = None, seconds: float = 0.0) -> bool:
+        return self._fetch(wanted, lease, seconds) if self._usable(wanted) else True
+
+    async def apull(self, wanted: Wanted, lease: bytes | None = None, seconds: float = 0.0) -> bool:
+        if not self._usable(wanted):
+            return True
+        pulling: Future[bool] = self._pullers.submit(self._fetch, wanted, lease, seconds)
+        return await asyncio.wrap_future(pulling)
+
+    def release(self, lease: bytes) -> None:
+        self._queue(NAMESPACE + b"lease:" + lease.hex().encode(), None)
+
+    def publish(self, table: Table[V], key: bytes, record: V | None, expires: float) -> None:
+        value = None if record is None else (msgspec.msgpack.encode((record, expires)), expires)
+        self._queue(_name(table, key), value)
+
+    def close(self) -> None:
+        if flusher := self._flusher:
+            flusher.join(4 * TIMEOUT_S)
+        self._redis.close()
+
+    def _usable(self, wanted: Wanted) -> bool:
+        """No call waits for a Redis that is down: a later flush finds out when it is back."""
+        return bool(wanted) and not self._down
+
+    def _fetch(self, wanted: Wanted, lease: bytes | None, seconds: float) -> bool:
+        if self._down:
+            return True
+        names = [_name(table, key) for table, key in wanted]
+        with self.lock:
+            unsent = {name for name in names if name in self._pending or name in self._sending}
+        pipeline = self._redis.pipeline(transaction=False)
+        pipeline.mget(names)
+        if lease:
+            name = NAMESPACE + b"lease:" + lease.hex().encode()
+            pipeline.set(name, b"", nx=True, px=max(1, round(seconds * 1000)))
+        try:
+            values, *leased = pipeline.execute()
+        except (redis.RedisError, OSError) as error:
+            self._fail(error)
+            return True
+        with self.lock:
+            for (table, key), name, value in zip(wanted, names, values, strict=True):
+                newer_here = name in unsent or name in self._pending or name in self._sending
+                if value and not newer_here:
+                    _receive(table, key, value)
+        return all(leased)
+
+    def _queue(self, name: bytes, change: Change) -> None:
+        with self.lock:
+            self._pending.pop(name, None)  # keep the order: a record before its lease's release
+            self._pending[name] = change
+            if len(self._pending) > MAX_PENDING:
+                del self._pending[next(iter(self._pending))]
+            idle = self._flusher is None or not self._flusher.is_alive()
+            if idle and time.monotonic() >= self._failed_at + REST_S:
+                self._flusher = threading.Thread(
+                    target=self._flush, name="langcache-redis", daemon=True
+                )
+                self._flusher.start()
+
+    def _flush(self) -> None:
+        while True:
+            with self.lock:
+                self._sending, self._pending = self._pending, {}
+                if not self._sending:
+                    self._flusher = None
+                    return
+            pipeline, now = self._redis.pipeline(transaction=False), self.clock.now()
+            for name, change in self._sending.items():
+                if change and change[1] > now:
+                    pipeline.set(name, change[0], px=round((change[1] - now) * 1000) + 1)
+                else:
+                    pipeline.delete(name)
+            try:
+                pipeline.execute()
+            except (redis.RedisError, OSError) as error:
+                with self.lock:
+                    self._fail(error)
+                    self._sending, self._flusher = {}, None
+                return
+            if self._down:
+                self._down = False
+                logger.info("Redis answers again.")
+
+    def _fail(self, error: Exception) -> None:
+        with self.lock:
+            now = time.monotonic()
+            is_news = not self._down and now - self._failed_at > INCIDENT_S
+            self._down, self._failed_at = True, now
+        if is_news:
+            logger.warning(
+                "Redis does not answer (%s). langcache goes on with this process's own state, and "
+                "tries again by itself.",
+                type(error).__name__,
+            )
+
+
+def _name(table: Table[Any], key: bytes) -> bytes:
+    return NAMESPACE + f"{table.name}:{key.hex()}".encode()
+
+
+def _receive(table: Table[Any], key: bytes, value: bytes) -> None:
+    try:
+        record, expires = msgspec.msgpack.decode(value, type=tuple[table.kind, float])  # type: ignore[name-defined]
+    except msgspec.DecodeError:
+        return  # not ours; the next put replaces it
+    table.receive(key, record, expires)

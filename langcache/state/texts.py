@@ -1,0 +1,63 @@
+"""The only place where prompt text is kept: in this process, bounded in bytes, and not for long."""
+
+import threading
+import weakref
+from typing import Any
+
+from cachetools import TTLCache
+
+from langcache.clock import Clock, Timer
+from langcache.planning.rules import HOUR
+
+MAX_BYTES = 64 * 2**20
+LIFETIME_S = 2 * HOUR
+SWEEP_S = 600
+
+
+class Texts:
+    def __init__(self, clock: Clock, max_bytes: int = MAX_BYTES) -> None:
+        self._clock = clock
+        self._held: TTLCache[object, tuple[Any, int]] = TTLCache(
+            max_bytes, LIFETIME_S, clock.now, lambda held: held[1]
+        )
+        self._lock = threading.Lock()
+        self._sweep: Timer | None = None
+
+    def get(self, key: object) -> Any:
+        with self._lock:
+            try:
+                return self._held[key][0]
+            except KeyError:
+                return None
+
+    def put(self, key: object, value: object, size: int) -> None:
+        if size > self._held.maxsize:
+            return
+        with self._lock:
+            self._held[key] = value, size
+            if self._sweep is None:
+                self._schedule_sweep()
+
+    def drop(self, key: object) -> None:
+        with self._lock:
+            self._held.pop(key, None)
+
+    def clear(self) -> None:
+        with self._lock:
+            self._held.clear()
+            if self._sweep:
+                self._sweep.cancel()
+            self._sweep = None
+
+    def _schedule_sweep(self) -> None:
+        """Text must expire in an idle process too, and the timer must not keep it alive."""
+        expire = weakref.WeakMethod(self._expire)
+        when = self._clock.now() + SWEEP_S
+        self._sweep = self._clock.call_at(when, lambda: (alive := expire()) and alive())
+
+    def _expire(self) -> None:
+        with self._lock:
+            self._held.expire()
+            self._sweep = None
+            if self._held:
+                self._schedule_sweep()
