@@ -24,6 +24,7 @@ def render(
     )
     environment.filters.update(
         money=text.money,
+        dollars=table.dollars,
         counted=text.count,
         loss=text.loss,
         percent=table.percent,
@@ -32,7 +33,7 @@ def render(
         events=lambda call: list(charts.events(call)),
         turns=charts.turns,
     )
-    report = summary.report
+    report, causes = summary.report, summary.by_cause()
     return environment.get_template("page.html").render(
         headline=text.headline(summary),
         report=report,
@@ -41,7 +42,9 @@ def render(
         spend=charts.spend(summary.timeline),
         hit_rate=charts.hit_rate(summary.timeline),
         conversations=conversations,
-        faults=summary.faults()[: text.SHOWN_FAULTS],
+        leading=max(causes, key=lambda cause: causes[cause].weight(), default=None),
+        faults=summary.faults(),
+        shown_faults=text.SHOWN_FAULTS,
         changes=text.changes(before, summary) if before else [],
         columns=table.COLUMNS,
         groups={"model": table.model_rows(report), "node": text.node_rows(report)},

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from datetime import UTC, datetime
+from functools import partial
 from typing import Any, NamedTuple
 
 from langcache.analysis.files import LogFile
@@ -10,6 +11,7 @@ from langcache.ledger import table
 from langcache.ledger.losses import Losses
 from langcache.ledger.report import Label, Report
 from langcache.ledger.table import COLUMNS, as_text, dollars, figures, label, percent
+from langcache.planning.misses import Cause
 
 SHOWN_FAULTS = 10
 SHOWN_NODES = 10
@@ -50,7 +52,7 @@ def node_rows(report: Report) -> list[list[str | None]]:
 
 
 def loss(losses: Losses) -> str:
-    return money(losses.lost_usd if losses.lost_tokens else losses.lost_usd or 0.0)
+    return dollars(losses.lost_usd if losses.lost_tokens else losses.lost_usd or 0.0)
 
 
 def skipped(files: Sequence[LogFile]) -> Iterator[str]:
@@ -85,8 +87,7 @@ def changes(before: Summary, after: Summary) -> list[Change]:
     ]
     for cause in before.by_cause() | after.by_cause():
         if before.lost_usd(cause) or after.lost_usd(cause):
-            lost = lambda s, cause=cause: _per_thousand(s, s.lost_usd(cause))  # noqa: E731
-            rows.append(row(f"Lost to {cause} in 1,000 calls", lost))
+            rows.append(row(f"Lost to {cause} in 1,000 calls", partial(_lost_per_thousand, cause)))
     return rows
 
 
@@ -106,6 +107,10 @@ def _calls(summary: Summary) -> int:
 def _per_thousand(summary: Summary, usd: float | None) -> float | None:
     calls = _calls(summary)
     return usd / calls * 1000 if calls and usd is not None else None
+
+
+def _lost_per_thousand(cause: Cause, summary: Summary) -> float | None:
+    return _per_thousand(summary, summary.lost_usd(cause))
 
 
 def for_terminal(summary: Summary, before: Summary | None) -> str:

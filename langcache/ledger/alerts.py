@@ -168,6 +168,7 @@ class Alerts:
         self._slice_end = -math.inf
         self._current: dict[Scope, _Tally] = {}
         self._window: deque[dict[Scope, _Tally]] = deque({} for _ in range(SLICES))
+        self._models = self._window.copy()  # the same slices, with each model's nodes merged
         self._history: LRUCache[Scope, _History] = LRUCache(REMEMBERED)
         # Each open incident, with the number of sound slices since it last showed.
         self._incidents: LRUCache[tuple[AlertKind, Scope], int] = LRUCache(REMEMBERED)
@@ -205,6 +206,8 @@ class Alerts:
         return alerts
 
     def _push(self, newest: dict[Scope, _Tally]) -> None:
+        self._models.popleft()
+        self._models.append(_by_model(newest))
         self._window.append(newest)
         for scope, tally in self._window.popleft().items():
             self._history.setdefault(scope, _History()).absorb(tally)
@@ -215,9 +218,8 @@ class Alerts:
                 slices = [tallies.get(scope) for tallies in self._window]
                 yield from self._check([self._hit_rate_rule(past)], scope, slices, now)
         # One node may write what another reads, so money is judged for a model as a whole.
-        models = [_by_model(tallies) for tallies in self._window]
-        for scope in models[-1]:
-            slices = [tallies.get(scope) for tallies in models]
+        for scope in self._models[-1]:
+            slices = [tallies.get(scope) for tallies in self._models]
             yield from self._check(self._money_rules(), scope, slices, now)
 
     def _hit_rate_rule(self, past: _History) -> _Rule:
@@ -250,13 +252,15 @@ class Alerts:
     def _check(
         self, rules: list[_Rule], scope: Scope, slices: list[_Tally | None], now: float
     ) -> Iterator[Alert]:
-        if sum(tally.calls for tally in slices if tally) < self._limits.min_calls:
+        newest = slices[-1] or _Tally()
+        rules = [r for r in rules if r.broken(newest) or (r.kind, scope) in self._incidents]
+        if not rules or sum(tally.calls for tally in slices if tally) < self._limits.min_calls:
             return
         step = SLICES // QUARTERS
         quarters = [_Tally(filter(None, slices[n : n + step])) for n in range(0, SLICES, step)]
         window = _Tally(quarters)
         # Both ends and every quarter must agree, or a shorter burst could pass for a window.
-        parts = [slices[0] or _Tally(), slices[-1] or _Tally(), *quarters]
+        parts = [slices[0] or _Tally(), newest, *quarters]
         for rule in rules:
             key = rule.kind, scope
             if key not in self._incidents:
