@@ -5,13 +5,15 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from langcache.cache import LangCache
+    from langcache.compaction.settings import Compaction
+    from langcache.builder import build_prompt
     from langcache.ledger.alerts import Alert, AlertThresholds
     from langcache.ledger.prices import Price
     from langcache.ledger.records import Call
     from langcache.ledger.report import Report
     from langcache.planning.misses import Cause, Miss
 
-__all__ = ["Alert", "AlertThresholds", "Call", "Cause", "LangCache", "Miss", "Price", "Report"]
+__all__ = ["Alert", "AlertThresholds", "Call", "Cause", "Compaction", "build_prompt", "LangCache", "Miss", "Price", "Report"]
 
 # Imported on first use, so that the command line starts without LangChain.
 _HOMES = {
@@ -19,10 +21,12 @@ _HOMES = {
     "AlertThresholds": "ledger.alerts",
     "Call": "ledger.records",
     "Cause": "planning.misses",
+    "Compaction": "compaction.settings",
     "LangCache": "cache",
     "Miss": "planning.misses",
     "Price": "ledger.prices",
     "Report": "ledger.report",
+    "build_prompt": "builder",
 }
 
 if not TYPE_CHECKING:

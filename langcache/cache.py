@@ -27,6 +27,7 @@ from langcache.planning.rules import TTL_SECONDS
 from langcache.state.store import Store
 
 if TYPE_CHECKING:
+    from langcache.compaction.settings import Compaction
     from langcache.hooks.middleware import LangCacheMiddleware
 
 T = TypeVar("T")
@@ -119,16 +120,26 @@ class LangCache:
         if settings.mode != "off":
             seam.install()
 
-    def wrap(self, target: T) -> T:
+    def wrap(self, target: T, *, compact: "Compaction | None" = None) -> T:
         """The same node function, compiled graph, chain or chat model, with the handler on it."""
-        wrapped: T = wrap(target, self.handler)
+        wrapped: T = wrap(target, self._handler(compact))
         return wrapped
 
-    def middleware(self) -> "LangCacheMiddleware":
+    def middleware(self, *, compact: "Compaction | None" = None) -> "LangCacheMiddleware":
         """For `create_agent` and deepagents, at any place in the list."""
         from langcache.hooks.middleware import LangCacheMiddleware
 
-        return LangCacheMiddleware(self.handler)
+        return LangCacheMiddleware(self._handler(compact))
+
+    def fallback(self, primary: Any, *others: Any, **options: Any) -> Any:
+        from langcache.hooks.fallback import fallback
+
+        return fallback(self.handler, primary, *others, **options)
+
+    def summarizer(self, **options: Any) -> Any:
+        from langcache.hooks.compacting import summarizer
+
+        return summarizer(self.handler, **options)
 
     def prewarm(
         self, model: Any, messages: LanguageModelInput, *, metadata: Mapping[str, Any] | None = None
@@ -172,6 +183,13 @@ class LangCache:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _handler(self, compact: "Compaction | None") -> Handler:
+        if compact is None:
+            return self.handler
+        from langcache.hooks.compacting import handler_for
+
+        return handler_for(self.handler, compact)
 
 
 def _one_of(name: str, value: T, valid: Sequence[T]) -> T:

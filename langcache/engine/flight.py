@@ -11,7 +11,7 @@ from langcache.engine.plan import Plan, quote
 from langcache.engine.requests import Intent, Origin, Request, Unsent
 from langcache.engine.survey import Reading, Survey
 from langcache.providers.base import CannotWarmError, Json, Written
-from langcache.state.store import Wanted
+from langcache.state.store import ERRAND, Errand, Wanted
 
 T = TypeVar("T")
 REFUSAL_STATUSES = (400, 422)
@@ -120,9 +120,9 @@ class Attempt:
 
     def rehearse(self) -> tuple[Wanted, bytes | None, float]:
         """What to fetch from a shared store, and the cold prefix whose writing to claim."""
-        engine = self._engine
-        if (reading := self._read()) is None:
-            return {}, None, 0.0
+        engine, errand = self._engine, ERRAND.get() or Errand({})
+        if errand.stay_home or (reading := self._read()) is None:
+            return errand.wanted, None, 0.0
         with engine.store.rehearsal() as wanted:
             survey = Survey(engine, reading, self._intent, self._began)
         if engine.optimizes and engine.settings.fan_out_wait and not self._intent.only_quote:
@@ -130,11 +130,16 @@ class Attempt:
             place = max(shared, default=None)
             if place and survey.tokens_at(place) - survey.warm_tokens >= fanout.WORTH_WAITING:
                 self._lease = survey.keys[place]
-        return wanted, self._lease, engine.settings.fan_out_wait
+        return wanted | errand.wanted, self._lease, engine.settings.fan_out_wait
 
     def prepare(self, leads: bool) -> float:
         """Plan the request. Returns for how long at most to wait for another's write."""
         engine, reading = self._engine, self._read()
+        self._others_lease = None if leads else self._lease
+        self._lease = self._lease if leads else None
+        if engine.store.shared and (errand := ERRAND.get()):
+            for then in errand.then:
+                then()
         if reading and self._intent.only_quote:
             with engine.store.lock:
                 self._intent.quote = quote(
@@ -144,8 +149,6 @@ class Attempt:
             self.plan = plan = Plan(engine, reading, self._intent)
             if engine.optimizes:
                 self._written = plan.write(self._refused)
-            self._others_lease = None if leads else self._lease
-            self._lease = self._lease if leads else None
             if plan.awaits or plan.writes(self._others_lease):
                 return engine.settings.fan_out_wait
         return 0.0

@@ -2,8 +2,9 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any, Generic, TypeVar
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from cachetools import LRUCache
 
@@ -14,6 +15,27 @@ Wanted = dict[tuple["Table[Any]", bytes], None]
 
 PRIVATE = b"~" * 8
 """Starts a key that must not leave the process, such as the hash of a short text."""
+
+
+class Errand(NamedTuple):
+    """What a caller adds to the one round trip that the engine makes before a request."""
+
+    wanted: Wanted
+    then: tuple[Callable[[], object], ...] = ()
+    stay_home: bool = False
+
+
+ERRAND: ContextVar[Errand | None] = ContextVar("langcache_errand", default=None)
+
+
+@contextmanager
+def _running(errand: Errand) -> Iterator[None]:
+    outer = ERRAND.get()
+    ERRAND.set(errand)
+    try:
+        yield
+    finally:
+        ERRAND.set(outer)  # not a reset: a stream may be closed in another context
 
 
 class Table(Generic[V]):
@@ -92,6 +114,18 @@ class Store:
                 yield self.wanted
             finally:
                 self.wanted = None
+
+    def also_pull(
+        self, table: Table[Any], *keys: bytes, then: Callable[[], object] | None = None
+    ) -> AbstractContextManager[None]:
+        """Have the engine's pull fetch these too, and call `then` before it plans the request."""
+        outer = ERRAND.get() or Errand({})
+        wanted = outer.wanted | {(table, key): None for key in keys if not key.startswith(PRIVATE)}
+        return _running(outer._replace(wanted=wanted, then=outer.then + ((then,) if then else ())))
+
+    def no_pull(self) -> AbstractContextManager[None]:
+        """For a call that has had its round trip."""
+        return _running(Errand({}, stay_home=True))
 
     def pull(self, wanted: Wanted, lease: bytes | None = None, seconds: float = 0.0) -> bool:
         """Refresh these records in one round trip. False if another worker holds `lease`."""

@@ -30,7 +30,7 @@ def markers(value, path=""):
         value = dict(enumerate(value))
     if not isinstance(value, dict):
         return {}
-    found = {path: value[key] for key in MARKERS if key in value}
+    found = dict([(path, value[key]) for key in MARKERS if key in value])
     for key, inner in value.items():
         found |= markers(inner, f"{path}.{key}".lstrip("."))
     return found
