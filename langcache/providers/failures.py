@@ -1,0 +1,156 @@
+"""What an SDK's exception means. No SDK is imported: classes are known by their names."""
+
+import math
+import re
+from collections.abc import Mapping
+from enum import StrEnum
+from typing import NamedTuple
+
+
+class Trouble(StrEnum):
+    TRANSIENT = "transient"
+    """The same request may work later: overload, a rate limit, a timeout, a broken stream."""
+    DENIED = "denied"
+    """Nothing will work on this route until someone acts: its key, quota or model name."""
+    OVERFLOW = "overflow"
+    """The prompt is too long for this route."""
+    MALFORMED = "malformed"
+    """The request itself was refused."""
+    OTHER = "other"
+    """No provider's error: a bug, a refusal to answer, an interrupt or a cancellation."""
+
+
+class Failure(NamedTuple):
+    trouble: Trouble
+    status: int | None = None
+    retry_after: float | None = None
+    """Seconds that the provider asked for."""
+
+
+_OVERFLOW = re.compile(
+    r"context[_ ]length[_ ]exceeded|prompt (is )?too long|input is too long|maximum context length"
+    r"|exceeds? (the )?(available )?context (window|size|limit)|input tokens exceed"
+    r"|input token count .{0,40}exceeds|too_many_(prompt_)?tokens|range of input length"
+    r"|request_too_large"
+)
+_QUOTA = re.compile(
+    r"insufficient_quota|spend_limit_reached|exceeded your current quota|credit balance is too low"
+    r"|tokens per day|specified api usage limits|arrearage"
+)
+_BAD_KEY = re.compile(r"api_key_invalid|api key not valid|could not resolve authentication method")
+_FORBIDDEN_REQUEST = re.compile(r"cachedcontent not found|requires moderation|was flagged")
+_RETRY_DELAY = re.compile(r"retrydelay\W+([\d.]+)s")
+# These come inside a stream whose status was 200.
+_REFUSED_IN_STREAM = re.compile(r"invalid_request_error|invalid_prompt|validationexception")
+_DENIED_IN_STREAM = re.compile(r"authentication_error|permission_error|billing_error")
+
+_DENIED_CLASSES = {
+    *("ModelAuthenticationError", "ModelPermissionDeniedError", "ModelNotFoundError"),
+    *("NoCredentialsError", "PartialCredentialsError", "CredentialRetrievalError", "SSOError"),
+    *("TokenRetrievalError", "CredentialsError", "GoogleAuthError", "SubjectTokenProviderError"),
+}
+_TRANSIENT_CLASSES = {
+    *("ConnectionError", "TimeoutError", "APIConnectionError", "TransportError", "NoResponseError"),
+    *("HTTPClientError", "ProtocolError", "ReadTimeoutError", "IncompleteReadError", "SSLError"),
+    *("ClientConnectionError", "ClientPayloadError", "ResponseValidationError"),
+}
+_STREAM_ERROR_CLASSES = {"APIError", "EventStreamError"}
+_TRANSIENT_STATUSES = (408, 409, 424, 425, 429, 499)
+_DENIED_STATUSES = (401, 402, 403, 404, 407)
+_READ_CHARS = 4000
+
+
+def classify(error: BaseException) -> Failure:
+    if not isinstance(error, Exception):
+        return Failure(Trouble.OTHER)
+    causes = _causes(error)
+    status = status_of(error)
+    text = " ".join(
+        f"{cause} {getattr(cause, 'body', '')} {getattr(cause, 'code', '')}"[:_READ_CHARS]
+        for cause in causes
+    ).lower()
+    classes = {cls.__name__ for cause in causes for cls in type(cause).__mro__}
+    retry_after = _retry_after(causes, text)
+    if "ContextOverflowError" in classes:
+        trouble = Trouble.OVERFLOW
+    elif status and status >= 400:
+        trouble = _by_status(status, text, retry_after)
+    else:
+        trouble = _by_class(error, classes, text)
+    return Failure(trouble, status, retry_after)
+
+
+def status_of(error: BaseException) -> int | None:
+    """The HTTP status behind an SDK's error."""
+    for cause in _causes(error):
+        response = getattr(cause, "response", None)
+        if isinstance(response, dict):  # botocore
+            return response.get("ResponseMetadata", {}).get("HTTPStatusCode")  # type: ignore[no-any-return]
+        for holder, name in (cause, "status_code"), (cause, "code"), (response, "status_code"):
+            if isinstance(status := getattr(holder, name, None), int):
+                return status
+    return None
+
+
+def _by_status(status: int, text: str, retry_after: float | None) -> Trouble:
+    # Gemini words its limits for a minute as it does a spent quota, but says when they end.
+    if _QUOTA.search(text) and retry_after is None:
+        return Trouble.DENIED
+    if status == 413 or (status != 429 and _OVERFLOW.search(text)):
+        return Trouble.OVERFLOW
+    if status >= 500 or status in _TRANSIENT_STATUSES:
+        return Trouble.TRANSIENT
+    if status == 403 and _FORBIDDEN_REQUEST.search(text):
+        return Trouble.MALFORMED
+    if status in _DENIED_STATUSES or _BAD_KEY.search(text):
+        return Trouble.DENIED
+    return Trouble.MALFORMED
+
+
+def _by_class(error: Exception, classes: set[str], text: str) -> Trouble:
+    if classes & _TRANSIENT_CLASSES or getattr(error, "is_retryable", False):
+        return Trouble.TRANSIENT
+    if classes & _DENIED_CLASSES or _BAD_KEY.search(text):
+        return Trouble.DENIED
+    if "ModelInvalidRequestError" in classes:
+        return Trouble.MALFORMED
+    if not classes & _STREAM_ERROR_CLASSES:
+        return Trouble.OTHER
+    if _OVERFLOW.search(text):
+        return Trouble.OVERFLOW
+    if _QUOTA.search(text) or _DENIED_IN_STREAM.search(text):
+        return Trouble.DENIED
+    return Trouble.MALFORMED if _REFUSED_IN_STREAM.search(text) else Trouble.TRANSIENT
+
+
+def _causes(error: BaseException) -> list[BaseException]:
+    """Integrations wrap the SDK's error, which wraps the transport's."""
+    causes = [error]
+    while (cause := causes[-1].__cause__) and len(causes) < 4:
+        causes.append(cause)
+    return causes
+
+
+def _retry_after(causes: list[BaseException], text: str) -> float | None:
+    asked = [
+        (_headers(cause).get(name), unit)
+        for cause in causes
+        for name, unit in (("retry-after-ms", 0.001), ("retry-after", 1.0))
+    ]
+    for value, unit in [*asked, *((delay, 1.0) for delay in _RETRY_DELAY.findall(text))]:
+        try:
+            seconds = float(value or "") * unit
+        except ValueError:  # absent, or a date
+            continue
+        if 0 <= seconds < math.inf:
+            return seconds
+    return None
+
+
+def _headers(error: BaseException) -> Mapping[str, str]:
+    response = getattr(error, "response", None)
+    if isinstance(response, dict):
+        headers = response.get("ResponseMetadata", {}).get("HTTPHeaders")
+    else:
+        headers = getattr(response, "headers", None) or getattr(error, "headers", None)
+    return headers if isinstance(headers, Mapping) else {}
