@@ -6,26 +6,49 @@ from typing import Any
 from langchain_core.messages import BaseMessage
 
 from langcache.providers.base import without
+from langcache.providers.chat import OPENAI_FIELDS
 
 MARKERS = frozenset({"cache_control", "prompt_cache_breakpoint", "cachePoint"})
 ARGUMENTS = {
-    "anthropic": ("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
+    "anthropic": OPENAI_FIELDS,
+    "botocore": OPENAI_FIELDS,
+    "google.genai": (*OPENAI_FIELDS, "cache_control"),
     "openai": ("cache_control",),
+    "openrouter": ("prompt_cache_retention",),
 }
-"""By SDK: other providers' cache arguments, for which it raises a TypeError."""
+"""By SDK: other providers' cache arguments, for which it raises an error."""
 
 
 def clean_messages(messages: Sequence[BaseMessage], native: frozenset[str]) -> list[BaseMessage]:
     foreign, cleaned = MARKERS - native, list(messages)
+    suspect = foreign | {"extras"}
     for index, message in enumerate(messages):
         if isinstance(content := message.content, str):
             continue
-        if any(isinstance(block, dict) and not foreign.isdisjoint(block) for block in content):
-            blocks = [without(b, *foreign) if isinstance(b, dict) else b for b in content]
-            kept = [b for b in blocks if b not in ({}, {"type": "cachePoint"})]
-            cleaned[index] = message.model_copy(update={"content": kept})
+        if any(isinstance(block, dict) and not suspect.isdisjoint(block) for block in content):
+            blocks = [_unmarked(b, foreign) if isinstance(b, dict) else b for b in content]
+            if blocks != content:
+                cleaned[index] = message.model_copy(update={"content": _restored(blocks)})
     return cleaned
 
 
 def clean_arguments(kwargs: dict[str, Any], sdk: str) -> dict[str, Any]:
     return without(kwargs, *ARGUMENTS.get(sdk, ()))
+
+
+def _unmarked(block: dict[str, Any], foreign: frozenset[str]) -> dict[str, Any]:
+    """LangChain's standard blocks keep a marker under "extras"."""
+    block, extras = without(block, *foreign), block.get("extras")
+    if isinstance(extras, dict) and not foreign.isdisjoint(extras):
+        extras = without(extras, *foreign)
+        return block | {"extras": extras} if extras else without(block, "extras")
+    return block
+
+
+def _restored(blocks: list[Any]) -> str | list[Any]:
+    """Text that was made a block only to be marked. Some classes send a list as its JSON."""
+    match [block for block in blocks if block not in ({}, {"type": "cachePoint"})]:
+        case [{"type": "text", "text": str(text), **rest}] if not rest:
+            return text
+        case kept:
+            return kept

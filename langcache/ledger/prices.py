@@ -1,7 +1,9 @@
 """List prices from genai-prices, the user's overrides, and the bill for one request."""
 
 import math
+import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from datetime import UTC, datetime
 from functools import lru_cache
@@ -20,6 +22,20 @@ PRICE_PERIOD_S = 900
 # As a multiple of input; genai-prices has no such rate.
 # https://developers.openai.com/api/docs/guides/prompt-caching
 TWELVE_HOUR_WRITE = 2.5
+# https://platform.claude.com/docs/en/about-claude/pricing
+HOUR_WRITE, REGIONAL_SURCHARGE = 2.0, 1.1
+REGIONAL = "@regional"
+"""After a provider's name: its listed prices, with the surcharge."""
+IMPLICIT = {"cache": "implicit"}
+"""The tier of a request that Qwen's automatic cache served."""
+SELLERS = {"bedrock": "aws", "vertex": "google", "google_genai": "google", "azure_openai": "azure"}
+"""genai-prices' names, where the ledger's differ."""
+# Input and output in Singapore; genai-prices has no list for DashScope.
+# https://www.alibabacloud.com/help/en/model-studio/explicit-cache-qwen4
+QWEN = {"qwen4-max": (1.5, 4.5)}
+# For a million tokens an hour. https://ai.google.dev/gemini-api/docs/pricing
+GEMINI_STORAGE = {"flash": 1.0, "pro": 4.5}
+SATURDAY = 5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,21 +107,25 @@ class Prices:
         context = tuple(usage.tier.items())
         tiers = self._tiers(provider, model, at // PRICE_PERIOD_S, context, usage.surcharge)
         tokens, output = max(0, usage.input), max(0, usage.output)
+        charged = usage.charged_usd if (usage.charged_usd or 0) >= 0 else None
         if (rates := _tier(tiers, tokens)) is None:
-            return Bill(usage.charged_usd)
+            return Bill(charged)
         read, written = usage.billable()
         spent = rates.prompt_cost(tokens, read, written, ttl)
-        for lifetime, count in usage.written_by_ttl.items():
-            spent += min(count, written) * (rates.write(lifetime) - rates.write(ttl))
+        for lifetime, stated in usage.written_by_ttl.items():
+            count = max(0, min(stated, written))
+            spent += count * (rates.write(lifetime) - rates.write(ttl))
+            written -= count
         uncached, rest = tokens * rates.input, output * rates.output
         if usage.extras:
             input_extra, other_extra = _extras(provider, model, usage, at)
-            spent, uncached, rest = spent + input_extra, uncached + input_extra, rest + other_extra
-        if usage.charged_usd is not None and spent + rest:
-            share = usage.charged_usd / (spent + rest)
+            spent, uncached = max(0.0, spent + input_extra), max(0.0, uncached + input_extra)
+            rest = max(0.0, rest + other_extra)
+        if charged is not None and spent + rest:
+            share = charged / (spent + rest)
             spent, uncached, rest = spent * share, uncached * share, rest * share
         miss = None if usage.read is None else rates.miss_cost(read, ttl)
-        return Bill(usage.charged_usd or spent + rest, spent, uncached, miss)
+        return Bill(charged or spent + rest, spent, uncached, miss)
 
     def _look_up(
         self,
@@ -115,7 +135,12 @@ class Prices:
         context: tuple[tuple[str, str], ...] = (),
         surcharge: float = 1.0,
     ) -> Tiers:
-        listed = _listed(provider, model, period * PRICE_PERIOD_S, dict(context))
+        surcharge *= REGIONAL_SURCHARGE if provider.endswith(REGIONAL) else 1.0
+        provider, _, region = provider.partition("@")
+        if provider == "qwen":
+            listed = [(0, _qwen(model, region, dict(context) == IMPLICIT))]
+        else:
+            listed = _listed(provider, model, period * PRICE_PERIOD_S, dict(context))
         override = self._overrides.get(f"{provider}:{model}") or self._overrides.get(model)
         if override:
             listed = (
@@ -124,6 +149,38 @@ class Prices:
                 else [(size, override.over(price)) for size, price in listed]
             )
         return [(size, price.rates(surcharge)) for size, price in listed]
+
+
+def seller_of(url: str) -> str | None:
+    """Whose price list applies at an address, by genai-prices' own patterns."""
+    from genai_prices.data_snapshot import get_snapshot
+
+    sellers = (each.id for each in get_snapshot().providers if re.match(each.api_pattern, url))
+    return next(sellers, None)
+
+
+def storage_rate(model: str) -> float | None:
+    """What Gemini charges to hold one token for a second."""
+    prices = (price for family, price in GEMINI_STORAGE.items() if family in model)
+    return next((price / MILLION / HOUR for price in prices), None)
+
+
+def qwen_version(model: str) -> float:
+    found = re.search(r"qwen(\d(?:\.\d+)?)", model)
+    return float(found[1]) if found else 3.0
+
+
+def qwen_reads(model: str) -> tuple[float, float]:
+    """The price of a read, as a multiple of input, with a marker and without."""
+    return (0.05, 0.05) if qwen_version(model) >= 4 else (0.1, 0.2)
+
+
+def _qwen(model: str, region: str, implicit: bool) -> Price:
+    """Without a known price, only ratios, for a user's own `input` to scale."""
+    ratios = Price(input=1, read=qwen_reads(model)[implicit], write=1.25, write_1h=HOUR_WRITE)
+    if region or (known := QWEN.get(model.rpartition("/")[2])) is None:
+        return ratios
+    return Price(input=known[0], output=known[1]).over(ratios)
 
 
 def _price(name: str, value: Price | Mapping[str, float]) -> Price:
@@ -145,16 +202,29 @@ def _tier(tiers: Tiers, tokens: int) -> Rates | None:
 def _listing(provider: str, model: str) -> "ModelInfo | None":
     from genai_prices.data_snapshot import get_snapshot
 
-    try:
-        return get_snapshot().find_provider_model(model, None, provider, None)[1]
-    except LookupError:
-        return None
+    # A gateway or an ARN puts a path before the name.
+    for name in dict.fromkeys([model, model.rpartition("/")[2]]):
+        with suppress(LookupError):
+            return get_snapshot().find_provider_model(name, None, _seller(provider), None)[1]
+    return None
+
+
+def _seller(provider: str) -> str:
+    name = provider.partition("@")[0]
+    return SELLERS.get(name, name)
+
+
+def _moment(provider: str, at: float) -> datetime:
+    """DeepSeek has no peak hours at weekends, which genai-prices does not know."""
+    moment = datetime.fromtimestamp(at, UTC)
+    off_peak = provider == "deepseek" and moment.weekday() >= SATURDAY
+    return moment.replace(hour=12) if off_peak else moment
 
 
 def _listed(provider: str, model: str, at: float, context: Any) -> list[tuple[int, Price]]:
     if (listing := _listing(provider, model)) is None:
         return [(0, Price())]
-    listed = listing.get_prices(datetime.fromtimestamp(at, UTC), context)
+    listed = listing.get_prices(_moment(provider, at), context)
     entries = {
         "input": listed.input_mtok,
         "output": listed.output_mtok,
@@ -168,6 +238,8 @@ def _listed(provider: str, model: str, at: float, context: Any) -> list[tuple[in
         price = Price(**{name: _above(size, entry) for name, entry in entries.items()})
         if price.input and price.write:
             price = replace(price, write_12h=price.input * TWELVE_HOUR_WRITE)
+        if price.input and price.write and not price.write_1h and "claude" in model:
+            price = replace(price, write_1h=price.input * HOUR_WRITE)  # resellers' lists lack it
         tiers.append((size, price))
     return tiers
 
@@ -192,8 +264,9 @@ def _extras(provider: str, model: str, usage: Usage, at: float) -> tuple[float, 
         cost = genai_prices.calc_price(
             counts,
             model,
-            provider_id=provider,
-            genai_request_timestamp=datetime.fromtimestamp(at, UTC),
+            provider_id=_seller(provider),
+            genai_request_timestamp=_moment(provider, at),
+            price_context=usage.tier,
         )
         return float(cost.input_price), float(cost.total_price - cost.input_price)
 

@@ -30,8 +30,16 @@ class Rules:
     """A changed setting loses tools and system too, and not only the history."""
     binds_thinking: bool = False
     """Signed thinking is refused unless all that came before it is sent as it was."""
+    readable_when_finished: bool = False
+    """An entry can be read only once the response has ended, and not from its first token."""
+    unmarked_read: float | None = None
+    """A request with no marker has an automatic cache, which reads at this multiple of input."""
 
     def lifetimes(self, wanted: int | None) -> tuple[int, ...]:
         """The TTLs to choose among: the longest within `wanted`, or else all up to an hour."""
         offered = tuple(ttl for ttl in self.ttls if ttl <= (wanted or HOUR)) or self.ttls[:1]
         return offered[-1:] if wanted else offered
+
+    def offered(self, ttl: int | None) -> int | None:
+        """The TTL of someone else's marker, as near as this route comes to it."""
+        return ttl and self.lifetimes(ttl)[0]

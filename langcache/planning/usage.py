@@ -24,6 +24,8 @@ class Usage(Struct):
     """The provider ran the model more than once, so `input` is not the prompt's size."""
     delegated: "dict[str, Usage]" = {}
     """What other models used on this request's behalf, by model."""
+    model: str | None = None
+    """The model that answered, where the request named only a deployment or an alias."""
 
     def billable(self) -> tuple[int, int]:
         """Read and written tokens, cut to fit the prompt: some gateways report more."""

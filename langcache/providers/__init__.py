@@ -1,23 +1,97 @@
 """One dialect a file: a provider's rules, markers, usage and warming."""
 
-from collections.abc import Mapping
+import inspect
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import TypeVar
+from urllib.parse import urlsplit
 
+from langcache.providers import azure, bedrock, openrouter
 from langcache.providers.anthropic import Anthropic
 from langcache.providers.base import Dialect, Endpoint
 from langcache.providers.chat import Chat
+from langcache.providers.claude_gateway import ClaudeChat
+from langcache.providers.converse import Converse
+from langcache.providers.deepseek import DeepSeek, DeepSeekResponses
+from langcache.providers.gemini import Gemini, GeminiChat
+from langcache.providers.messages_server import MessagesServer
 from langcache.providers.openai import OpenAIChat, OpenAIResponses
+from langcache.providers.qwen import Qwen
 from langcache.providers.responses import Responses
+from langcache.providers.vertex import Vertex
 
-DIALECTS: list[type[Dialect]] = [OpenAIChat, OpenAIResponses, Anthropic, Chat, Responses]
-"""The first that serves an endpoint is used."""
-
-
+D = TypeVar("D", bound=type[Dialect])
 Stated = Mapping[str, str | type[Dialect]]
+
+DIALECTS: list[type[Dialect]] = [
+    *(OpenAIChat, OpenAIResponses, Anthropic, ClaudeChat, Gemini, GeminiChat),
+    *(DeepSeek, DeepSeekResponses, Qwen, Vertex, Converse),
+    *bedrock.DIALECTS,
+    *azure.DIALECTS,
+    *openrouter.DIALECTS,
+    *(Chat, Responses, MessagesServer),
+]
+"""The first that is at home on an endpoint's host is used, or else the first to know its model."""
+_registered: list[type[Dialect]] = []
+
+
+def register(dialect: D) -> D:
+    """Add a dialect, ahead of those built in, for every endpoint that it `serves`. A decorator."""
+    _check_class(dialect, "register()")
+    _registered.insert(0, dialect)
+    return dialect
 
 
 def checked(stated: Stated | None) -> Stated:
-    return stated or {}
+    """`stated`, with its addresses in the form in which they are compared."""
+    if not isinstance(stated, Mapping | None):
+        raise TypeError("dialects must map a host or a base URL to a name or a Dialect class.")
+    names = sorted({dialect.name for dialect in _registered + DIALECTS})
+    for address, dialect in (stated or {}).items():
+        if not isinstance(address, str) or not _address(address):
+            raise ValueError(f"A key of dialects must be a host or a base URL, not {address!r}.")
+        if not isinstance(dialect, str):
+            _check_class(dialect, f"dialects[{address!r}]")
+        elif dialect not in names:
+            valid = ", ".join(map(repr, names))
+            raise ValueError(f"dialects[{address!r}] must be one of {valid}, not {dialect!r}.")
+    return {_address(address): dialect for address, dialect in (stated or {}).items()}
 
 
 def dialect_for(endpoint: Endpoint, stated: Stated | None = None) -> Dialect:
-    return next(d for d in DIALECTS if endpoint.api in d.apis and d.serves(endpoint))(endpoint)
+    dialect = next(
+        candidate
+        for candidate in _candidates(endpoint, stated or {})
+        if endpoint.api in candidate.apis and candidate.suits(endpoint.model)
+    )(endpoint)
+    dialect.for_model = lambda name: dialect_for(replace(endpoint, model=name, profile={}), stated)
+    return dialect
+
+
+def _candidates(endpoint: Endpoint, stated: Stated) -> Iterator[type[Dialect]]:
+    here = _address(endpoint.url) + "/"
+    for address in sorted(stated, key=len, reverse=True):
+        if address == endpoint.host or here.startswith(address + "/"):
+            wanted = stated[address]
+            if isinstance(wanted, str):
+                yield from (d for d in _registered + DIALECTS if d.name == wanted)
+            else:
+                yield wanted
+    yield from (dialect for dialect in _registered if dialect.serves(endpoint))
+    yield from (dialect for dialect in DIALECTS if dialect.at_home(endpoint))
+    yield from (dialect for dialect in DIALECTS if dialect.serves(endpoint))
+
+
+def _address(text: str) -> str:
+    """Host, port and path, without scheme or credentials."""
+    parts = urlsplit(text.strip() if "//" in text else f"//{text.strip()}")
+    return parts.netloc.rpartition("@")[2].lower() + parts.path.rstrip("/") if parts.netloc else ""
+
+
+def _check_class(dialect: object, where: str) -> None:
+    if not (isinstance(dialect, type) and issubclass(dialect, Dialect)):
+        raise TypeError(f"{where} takes a subclass of Dialect, not {dialect!r}.")
+    missing = [name for name in ("name", "apis", "provider") if not hasattr(dialect, name)]
+    if missing or inspect.isabstract(dialect):
+        lacks = ", ".join(missing + sorted(dialect.__abstractmethods__))
+        raise TypeError(f"{where}: {dialect.__name__} must define {lacks}.")

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
+from langcache.ledger.prices import REGIONAL_SURCHARGE
 from langcache.planning.costs import Rates
 from langcache.planning.order import in_order
 from langcache.planning.prompt import CHARS_PER_TOKEN, Kind, Role
@@ -15,7 +16,6 @@ from langcache.providers.base import (
     Controls,
     Dialect,
     Edit,
-    Endpoint,
     Items,
     Json,
     Part,
@@ -31,7 +31,8 @@ from langcache.providers.base import (
 
 FIVE_MINUTES = 300
 MARKER = "cache_control"
-REGIONAL_SURCHARGE = 1.1  # https://platform.claude.com/docs/en/about-claude/pricing
+MODELS = re.compile(r"(^|[/._-])claude-", re.IGNORECASE)
+BEFORE_4_5 = re.compile(r"claude-3|(opus|sonnet)-4(?![-.][5-9]\b)")
 
 # For models that LangChain has no profile of. The first match counts.
 MINIMUMS = (
@@ -52,6 +53,10 @@ _KINDS: dict[str, Kind] = {
     "document": "media",
     "compaction": "summary",
 }
+_BEDROCK_METRICS = {
+    "cacheReadInputTokenCount": "cache_read_input_tokens",
+    "cacheWriteInputTokenCount": "cache_creation_input_tokens",
+}
 _ALWAYS_MARKABLE = {
     *("image", "document", "search_result", "container_upload"),
     *("compaction", "tool_addition", "tool_removal"),
@@ -71,6 +76,10 @@ def claude_rules(model: str) -> Rules:
     )
 
 
+def always_thinks(model: str) -> bool:
+    return not OPTIONAL_THINKING.search(model)
+
+
 def cache_control(part: Json, ttl: int) -> Json:
     lifetime = {} if ttl == FIVE_MINUTES else {"ttl": TTL_NAMES[ttl]}
     return {**part, MARKER: {"type": "ephemeral", **lifetime}}
@@ -79,17 +88,9 @@ def cache_control(part: Json, ttl: int) -> Json:
 class Anthropic(Dialect):
     name: ClassVar[str] = "anthropic"
     apis: ClassVar[tuple[str, ...]] = ("messages",)
-    provider = price_list = "anthropic"
-
-    def __init__(self, endpoint: Endpoint) -> None:
-        super().__init__(endpoint)
-        self.direct = endpoint.host == "api.anthropic.com"
-        self.assumed = not self.direct
-        self._always_thinks = not OPTIONAL_THINKING.search(self.model)
-
-    @classmethod
-    def serves(cls, endpoint: Endpoint) -> bool:
-        return True
+    provider = "anthropic"
+    hosts: ClassVar[re.Pattern[str] | None] = re.compile(r"^api\.anthropic\.com$")
+    models: ClassVar[re.Pattern[str] | None] = MODELS
 
     def read_rules(self) -> Rules:
         return self.with_profile(claude_rules(self.model))
@@ -110,14 +111,14 @@ class Anthropic(Dialect):
                 content=unmarked(item),
                 name=item.get("name"),
                 markable=not item.get("defer_loading"),
-                marker=marker_ttl(item, MARKER, FIVE_MINUTES),
+                marker=self.rules.offered(marker_ttl(item, MARKER, FIVE_MINUTES)),
             )
             return
         speaker = item["role"]
         for index, block in enumerate(_blocks(item) or [{"type": "text", "text": ""}]):
             clean, ttl = _stripped(block)
             part = _part(index, speaker, clean)
-            part.marker, part.from_model = ttl, speaker == "assistant"
+            part.marker, part.from_model = self.rules.offered(ttl), speaker == "assistant"
             yield part
 
     def settings(self, body: Json, has_media: bool) -> Json:
@@ -140,13 +141,15 @@ class Anthropic(Dialect):
         return {**item, "content": content}
 
     def join(self, body: Json, items: Items, controls: Controls) -> Written:
-        body = without(body, MARKER) | {"messages": items["messages"]}
+        body = body if self.passes_markers else without(body, MARKER)
+        body = body | {"messages": items["messages"]}
         if items["tools"]:
             body["tools"] = items["tools"]
         if items["system"]:
             body["system"] = items["system"][0]["content"]
         added = ["ttl"] * (HOUR in controls.ttls) + [MARKER] * bool(controls.ttls)
-        if controls.ask_why and self.direct and "diagnostics" not in {*body, *controls.refused}:
+        explains = self.endpoint.host == "api.anthropic.com"
+        if controls.ask_why and explains and "diagnostics" not in {*body, *controls.refused}:
             body["diagnostics"] = {"previous_message_id": controls.previous_id}
             added.append("diagnostics")
         return Written(body, added)
@@ -156,20 +159,22 @@ class Anthropic(Dialect):
 
     def thinks(self, body: Json) -> bool:
         setting = body.get("thinking") or {"type": "disabled"}
-        return self._always_thinks or setting.get("type") != "disabled"
+        return always_thinks(self.model) or setting.get("type") != "disabled"
 
     def reply(self) -> Reply:
-        return MessagesReply()
+        return MessagesReply(self)
 
     def warming(self, body: Json) -> Json:
+        if (body.get("thinking") or {}).get("type") == "enabled":
+            raise CannotWarmError("a thinking budget must be less than the output limit")
+        output_format = (body.get("output_config") or {}).get("format") or body.get("output_format")
         for refused, what in (
-            ((body.get("thinking") or {}).get("type") == "enabled", "a thinking budget"),
             ((body.get("tool_choice") or {}).get("type") in ("any", "tool"), "a forced tool"),
-            ((body.get("output_config") or {}).get("format"), "an output format"),
+            (output_format, "an output format"),
         ):
-            if refused:
+            if refused and not self.warming_output:
                 raise CannotWarmError(f"Claude refuses a request for no output with {what}")
-        return without(body, "stream", "diagnostics") | {"max_tokens": 0}
+        return without(body, "stream", "diagnostics") | {"max_tokens": self.warming_output}
 
 
 def _blocks(message: Json) -> list[Json]:
@@ -253,8 +258,10 @@ def _is_media(block: Json) -> bool:
 
 
 class MessagesReply(Reply):
-    def __init__(self) -> None:
+    def __init__(self, dialect: Dialect) -> None:
+        self._dialect = dialect
         self._usage: Json = {}
+        self._model: str | None = None
 
     def feed(self, event: Json) -> None:
         kind = event.get("type")
@@ -264,6 +271,10 @@ class MessagesReply(Reply):
         # Later counts are totals, not increments, and leave out the split by TTL.
         counts = message.get("usage") or {}
         self._usage |= {name: value for name, value in counts.items() if value is not None}
+        for name, count in event.get("amazon-bedrock-invocationMetrics", {}).items():
+            if name in _BEDROCK_METRICS:
+                self._usage.setdefault(_BEDROCK_METRICS[name], count)
+        self._model = message.get("model") or self._model
         self.id = message.get("id") or self.id
         if reason := (message.get("diagnostics") or {}).get("cache_miss_reason"):
             self.miss_reason = reason.get("type")
@@ -271,6 +282,7 @@ class MessagesReply(Reply):
             if block.get("type") == "tool_use":
                 self.tool = self.tool or block["name"]
         self.finished |= kind == "message" or bool((event.get("delta") or {}).get("stop_reason"))
+        self.finished &= kind != "error"
 
     def usage(self) -> Usage | None:
         raw = self._usage
@@ -283,6 +295,7 @@ class MessagesReply(Reply):
             usage.delegated[model] = _sum(
                 [each for each in passes if _is_delegated(each) and each["model"] == model]
             )
+        usage.model = self._dialect.answered_by(self._model)
         server_tools = raw.get("server_tool_use") or {}
         usage.several_passes = len(passes) > 1 or any(server_tools.values())
         if searches := server_tools.get("web_search_requests"):
@@ -310,4 +323,10 @@ def _sum(passes: list[Json]) -> Usage:
             states_ttls, long = True, long + (by_ttl.get("ephemeral_1h_input_tokens") or 0)
     # Server tools add five-minute writes that the split leaves out.
     split = {HOUR: long, FIVE_MINUTES: max(0, written - long)} if states_ttls else {}
-    return Usage(plain + read + written, output, read, written, split)
+    usage = Usage(plain + read + written, output, read, written, split)
+    # Other servers of this format may leave a count out, which is not to say that it is 0.
+    if all(counts.get("cache_read_input_tokens") is None for counts in passes):
+        usage.read = None
+    if all(counts.get("cache_creation_input_tokens") is None for counts in passes):
+        usage.written = None
+    return usage

@@ -1,5 +1,6 @@
 """What a dialect must say about its provider."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -7,6 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from msgspec import Struct
 
+from langcache.ledger.prices import seller_of
 from langcache.planning.prompt import Kind, Role
 from langcache.planning.rules import TTL_SECONDS, Rules
 from langcache.planning.usage import Usage
@@ -14,11 +16,14 @@ from langcache.planning.usage import Usage
 Json = dict[str, Any]
 Items = dict[Role, list[Any]]
 
+SELF_HOSTED = "self_hosted"
+"""The provider, in the ledger, on a host that no price list knows."""
 MARKER_KEYS = ("cache_control", "prompt_cache_breakpoint")
 FOREIGN = 0
 """In place of a TTL: a marker that this endpoint does not know, to be removed."""
 MEDIA_TOKENS = 1500
 """A guess for an image or a file, whose size in bytes says little."""
+_DATE = re.compile(r"-\d{4}-\d\d-\d\d$")
 
 
 @dataclass(frozen=True)
@@ -106,6 +111,8 @@ class Controls(Struct, kw_only=True):
     previous_id: str | None
     refused: frozenset[str]
     """Fields that this endpoint has refused lately."""
+    in_fallback: bool = False
+    """The history may be another provider's, so add what this one refuses it without."""
 
 
 class Written(NamedTuple):
@@ -143,25 +150,46 @@ class Dialect(ABC):
     apis: ClassVar[tuple[str, ...]]
     provider: str
     """The name in the ledger."""
-    price_list: str
-    """The provider in genai-prices."""
-    assumed = False
+    hosts: ClassVar[re.Pattern[str] | None] = None
+    """The provider's own."""
+    models: ClassVar[re.Pattern[str] | None] = None
+    """The names by which its models are known on other hosts."""
     warming_output = 0
     """The most tokens that the answer to `warming` can have."""
     passes_markers = False
     """Others' markers may mean something here that we do not know, so they stay."""
     keyed = False
     """Requests need a `Controls.cache_key` to reach the machine that holds their prefix."""
+    successor: "Dialect | None" = None
+    """Takes over once a reply has named the model behind a deployment or an alias."""
+    for_model: "Callable[[str], Dialect] | None" = None
+    """Chooses the dialect for another model at this endpoint."""
 
     def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
         self.model = endpoint.model
+        self.assumed = False
+        if not self.at_home(endpoint):
+            seller = seller_of(endpoint.url)
+            self.assumed = seller is None and self.provider != SELF_HOSTED
+            self.provider = seller or self.provider
+        self.price_list = self.provider
+        """Whose prices apply, with "@" and a region where that matters."""
         self.rules = self.read_rules()
 
     @classmethod
-    @abstractmethod
+    def at_home(cls, endpoint: Endpoint) -> bool:
+        return bool(cls.hosts and cls.hosts.search(endpoint.host))
+
+    @classmethod
     def serves(cls, endpoint: Endpoint) -> bool:
         """Whether to use this dialect for an endpoint that speaks one of its `apis`."""
+        return cls.at_home(endpoint) or bool(cls.models and cls.models.search(endpoint.model))
+
+    @classmethod
+    def suits(cls, model: str) -> bool:
+        """False for a model that another dialect of the same provider handles."""
+        return True
 
     @abstractmethod
     def read_rules(self) -> Rules: ...
@@ -200,6 +228,18 @@ class Dialect(ABC):
     def thinks(self, body: Json) -> bool:
         """Whether the reply may hold signed thinking."""
         return False
+
+    def stands_for(self, model: str) -> bool:
+        """Whether the name in a request may be a deployment of `model`, or an alias for it."""
+        return False
+
+    def answered_by(self, model: str | None) -> str | None:
+        """Take in the model that a reply names. Returns it if the request's name hid it."""
+        model = model and _DATE.sub("", model)
+        if not model or model == _DATE.sub("", self.model) or not self.stands_for(model):
+            return None
+        self.successor = self.for_model(model) if self.for_model else None
+        return model
 
     def takes_marks(self, refused: frozenset[str]) -> bool:
         return self.rules.max_marks > 0 and refused.isdisjoint(MARKER_KEYS)

@@ -12,6 +12,7 @@ from langcache.planning.usage import Usage
 from langcache.providers.base import (
     MARKER_KEYS,
     MEDIA_TOKENS,
+    SELF_HOSTED,
     Controls,
     Dialect,
     Edit,
@@ -30,6 +31,16 @@ from langcache.providers.base import (
 )
 
 FEWEST_OUTPUT_TOKENS = 16  # reasoning models refuse a lower limit
+UNKNOWN_CACHE = Rules(
+    ttls=(300,),
+    min_tokens=0,
+    usual_rates=Rates(input=1, read=0.1),
+    rounding=1024,
+    best_effort=True,
+)
+OPENAI_FIELDS = ("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention")
+_READ = ("cached_tokens", "prompt_cache_hit_tokens", "num_cached_tokens", "cache_read_input_tokens")
+_WRITTEN = ("cache_write_tokens", "cache_creation_input_tokens", "created_cache_tokens")
 _TEXT = ("text", "input_text", "output_text")
 _MEDIA = ("image_url", "input_image", "file", "input_file", "input_audio")
 
@@ -37,29 +48,26 @@ _MEDIA = ("image_url", "input_image", "file", "input_file", "input_audio")
 class Chat(Dialect):
     """Any server that speaks the format, and whose cache, if it has one, needs no request field."""
 
-    name: ClassVar[str] = "openai-compatible"
+    name: ClassVar[str] = SELF_HOSTED
     apis: ClassVar[tuple[str, ...]] = ("chat",)
-    provider = price_list = "openai-compatible"
+    provider = SELF_HOSTED
     warming_output = FEWEST_OUTPUT_TOKENS
     passes_markers = True
     marker = ""
     """The field that marks a content part."""
+    foreign_fields: tuple[str, ...] = (*MARKER_KEYS, *OPENAI_FIELDS)
+    """Other providers' cache fields, removed unless `passes_markers`, or once one is refused."""
+    limit = "max_tokens"
     history_key = "messages"
     text_type = "text"
     setting_names: tuple[str, ...] = ("parallel_tool_calls", "response_format", "reasoning_effort")
 
     @classmethod
     def serves(cls, endpoint: Endpoint) -> bool:
-        return True
+        return super().serves(endpoint) if cls.hosts or cls.models else True
 
     def read_rules(self) -> Rules:
-        return Rules(
-            ttls=(300,),
-            min_tokens=0,
-            usual_rates=Rates(input=1, read=0.1),
-            rounding=1024,
-            best_effort=True,
-        )
+        return UNKNOWN_CACHE
 
     def mark(self, part: Json, ttl: int) -> Json:
         """A copy of a content part with a marker."""
@@ -92,6 +100,8 @@ class Chat(Dialect):
 
     def message_parts(self, message: Json) -> Iterator[Part]:
         speaker = message["role"]
+        for signed in message.get("reasoning_details") or message.get("thinking_blocks") or ():
+            yield Part(index=0, kind="thinking", content=signed, from_model=True)
         yield from self.content_parts(speaker, message.get("content"), message.get("tool_call_id"))
         for number, call in enumerate(message.get("tool_calls") or (), 1):
             if "function" in call:
@@ -102,7 +112,7 @@ class Chat(Dialect):
     def content_parts(self, speaker: str, content: Any, call_id: str | None) -> Iterator[Part]:
         from_model = speaker == "assistant"
         for index, raw in enumerate(self._listed(content)):
-            ttl = marker_ttl(raw, self.marker, self.rules.ttls[0])
+            ttl = self.rules.offered(marker_ttl(raw, self.marker, self.rules.ttls[0]))
             part = Part(index=index, kind="other", content=unmarked(raw), from_model=from_model)
             if raw.get("type") in _TEXT:
                 text = part.text = raw["text"]
@@ -144,13 +154,18 @@ class Chat(Dialect):
         return edited
 
     def join(self, body: Json, items: Items, controls: Controls) -> Written:
-        body = body if self.passes_markers else without(body, *MARKER_KEYS)
+        passed = self.foreign_fields if self.passes_markers else ()
+        if not controls.refused.isdisjoint(passed):  # others' markers mean nothing here after all
+            items = {role: [self.edit(role, i, {}) for i in items[role]] for role in items}
+            passed = ()
+        body = body if passed else without(body, *self.foreign_fields)
         body = body | {self.history_key: items["system"] + items["messages"]}
         if items["tools"]:
             body["tools"] = items["tools"]
         fields = self.request_fields(body, controls)
         fields = {name: value for name, value in fields.items() if name not in controls.refused}
-        return Written(body | fields, [self.marker] * bool(controls.ttls) + list(fields))
+        marker = [self.marker] if self.marker and controls.ttls else []
+        return Written(body | fields, [*marker, *fields, *passed])
 
     def request_fields(self, body: Json, controls: Controls) -> Json:
         """The top-level fields to add."""
@@ -159,11 +174,11 @@ class Chat(Dialect):
         return {}
 
     def reply(self) -> Reply:
-        return ChatReply()
+        return ChatReply(self)
 
     def warming(self, body: Json) -> Json:
-        limit = "max_tokens" if "max_tokens" in body else "max_completion_tokens"
-        return without(body, "stream", "stream_options", "n") | {limit: FEWEST_OUTPUT_TOKENS}
+        dropped = ("stream", "stream_options", "n", "max_tokens", "max_completion_tokens")
+        return without(body, *dropped) | {self.limit: FEWEST_OUTPUT_TOKENS}
 
     def _listed(self, content: Any) -> list[Json]:
         parts = [content] if content and isinstance(content, str) else content or []
@@ -197,43 +212,80 @@ def _parsed(text: str) -> object:
 
 
 class ChatReply(Reply):
-    def __init__(self) -> None:
+    def __init__(self, dialect: Dialect) -> None:
+        self.dialect = dialect
         self.counts: Json = {}
         self.tier: str | None = None
+        self.model: str | None = None
+        self._timings: Json = {}
+        self._failed = False
 
     def feed(self, event: Json) -> None:
-        self.counts = event.get("usage") or self.counts
+        counts = event.get("usage") or (event.get("x_groq") or {}).get("usage")
+        self.counts = counts or self.counts
         self.tier = event.get("service_tier") or self.tier
+        self.model = event.get("model") or self.model
+        self._timings = event.get("timings") or self._timings
         choices = event.get("choices") or ()
-        self.only_usage = not choices and bool(event.get("usage"))
+        self.only_usage = not choices and bool(counts)
         for choice in choices:
-            self.finished |= bool(choice.get("finish_reason")) or "message" in choice
+            reason = choice.get("finish_reason")
+            self._failed |= reason == "error"
+            self.finished |= bool(reason) or "delta" not in choice
             if calls := (choice.get("message") or choice.get("delta") or {}).get("tool_calls"):
                 self.tool = self.tool or (calls[0].get("function") or {}).get("name")
+        self._failed |= bool(event.get("error"))
+        self.finished &= not self._failed
 
     def usage(self) -> Usage | None:
-        return self.read_usage("prompt_tokens", "completion_tokens")
+        usage = self.read_usage("prompt_tokens", "completion_tokens")
+        if usage and usage.read is None:
+            usage.read = self._timings.get("cache_n")  # llama.cpp
+        return usage
 
     def read_usage(self, input_key: str, output_key: str) -> Usage | None:
-        if (tokens := self.counts.get(input_key)) is None:
+        counts = self.counts
+        if (tokens := counts.get(input_key)) is None:
             return None
-        details = self.counts.get(f"{input_key}_details") or {}
-        output_details = self.counts.get(f"{output_key}_details") or {}
-        by_ttl = details.get("cache_write_tokens_details") or {}
+        details = counts.get(f"{input_key}_details") or {}
+        output_details = counts.get(f"{output_key}_details") or {}
         extras = {
             "input_audio_tokens": details.get("audio_tokens"),
             "output_audio_tokens": output_details.get("audio_tokens"),
         }
         return Usage(
             input=tokens,
-            output=self.counts.get(output_key) or 0,
-            read=details.get("cached_tokens"),
-            written=details.get("cache_write_tokens"),
-            written_by_ttl={
-                ttl: count
-                for name, ttl in TTL_SECONDS.items()
-                if by_ttl and (count := by_ttl.get(f"ttl_{name}_tokens"))
-            },
+            # xAI and Google leave reasoning out of the output's count, and in the total.
+            output=max(counts.get(output_key) or 0, (counts.get("total_tokens") or 0) - tokens),
+            read=_first(_READ, details, counts),
+            written=_first(_WRITTEN, details, counts),
+            written_by_ttl=_by_ttl(details),
             extras={name: count for name, count in extras.items() if count},
             tier={"service_tier": self.tier} if self.tier else {},
+            charged_usd=_charge(counts) if self.dialect.provider == "openrouter" else None,
+            model=self.dialect.answered_by(self.model),
         )
+
+
+def _first(names: tuple[str, ...], *places: Json) -> int | None:
+    found = (place.get(name) for place in places for name in names)
+    return next((count for count in found if count is not None), None)
+
+
+def _by_ttl(details: Json) -> dict[int, int]:
+    """OpenAI's "ttl_12h_tokens", and Qwen's "ephemeral_1h_input_tokens"."""
+    split = details.get("cache_write_tokens_details") or details.get("cache_creation") or {}
+    return {
+        TTL_SECONDS[word]: count
+        for name, count in split.items()
+        for word in name.split("_")
+        if word in TTL_SECONDS and count
+    }
+
+
+def _charge(counts: Json) -> float | None:
+    """With the user's own key, `cost` is only OpenRouter's fee, and the upstream bills the rest."""
+    if (cost := counts.get("cost")) is None:
+        return None
+    upstream = (counts.get("cost_details") or {}).get("upstream_inference_cost") or 0
+    return float(cost + upstream if counts.get("is_byok") else cost)

@@ -9,20 +9,24 @@ from typing import ClassVar
 
 from langcache.planning.costs import Rates
 from langcache.planning.rules import HOUR, TTL_NAMES, TTL_SECONDS, Rules
-from langcache.providers.base import Controls, Endpoint, Items, Json, Written, without
-from langcache.providers.chat import Chat
+from langcache.providers.base import MARKER_KEYS, Controls, Endpoint, Items, Json, Written, without
+from langcache.providers.chat import OPENAI_FIELDS, Chat
 from langcache.providers.responses import Responses
 
 HALF_HOUR, TWELVE_HOURS = 1800, 12 * HOUR
-OPTIONS, KEY, RETENTION = "prompt_cache_options", "prompt_cache_key", "prompt_cache_retention"
-MODELS = re.compile(r"(ft:)?(gpt-(?!oss)|chatgpt-|codex-|o\d)")
+KEY, OPTIONS, RETENTION = OPENAI_FIELDS
+MODELS = re.compile(r"(^|^ft:|openai[/.]|azure/)(gpt-(?!oss|j|neo)|chatgpt-|codex-|o\d)")
 LONG_RETENTION = re.compile(r"gpt-(5|4\.1)(?!.*-(mini|nano))")
 WRITES_BESIDE_IMPLICIT = 3
 
 
+def version(model: str) -> tuple[int, int]:
+    found = re.search(r"gpt-(\d)(?:\.(\d+))?(?!\d)", model)
+    return (int(found[1]), int(found[2] or 0)) if found else (0, 0)
+
+
 def has_breakpoints(model: str) -> bool:
-    version = re.search(r"gpt-(\d)(?:\.(\d+))?(?!\d)", model)
-    return version is not None and (int(version[1]), int(version[2] or 0)) >= (5, 6)
+    return version(model) >= (5, 6)
 
 
 def gpt_rules(model: str, ttls: tuple[int, ...] = (HALF_HOUR,)) -> Rules:
@@ -45,21 +49,21 @@ def gpt_rules(model: str, ttls: tuple[int, ...] = (HALF_HOUR,)) -> Rules:
 
 class OpenAIChat(Chat):
     name: ClassVar[str] = "openai"
-    provider = price_list = "openai"
+    provider = "openai"
+    hosts: ClassVar[re.Pattern[str] | None] = re.compile(r"(^|\.)api\.openai\.com$")
+    models: ClassVar[re.Pattern[str] | None] = MODELS
     passes_markers = False
+    foreign_fields: tuple[str, ...] = MARKER_KEYS
+    limit = "max_completion_tokens"
+    option_names: tuple[str, ...] = ("mode", "ttl")
     setting_names = (*Chat.setting_names, "verbosity", "service_tier", KEY)
     ttls: tuple[int, ...] = (HALF_HOUR,)
 
     def __init__(self, endpoint: Endpoint) -> None:
         super().__init__(endpoint)
-        self.assumed = not endpoint.host.endswith("api.openai.com")
         self.keyed = not self.rules.max_marks
         if self.rules.max_marks:
             self.marker = "prompt_cache_breakpoint"
-
-    @classmethod
-    def serves(cls, endpoint: Endpoint) -> bool:
-        return endpoint.host.endswith("api.openai.com") or bool(MODELS.match(endpoint.model))
 
     def read_rules(self) -> Rules:
         return self.with_profile(gpt_rules(self.model, self.ttls))
@@ -72,18 +76,30 @@ class OpenAIChat(Chat):
         return TTL_SECONDS.get((body.get(OPTIONS) or {}).get("ttl", ""))
 
     def join(self, body: Json, items: Items, controls: Controls) -> Written:
-        return super().join(body if self.marker else without(body, OPTIONS), items, controls)
+        if OPTIONS in body:  # perhaps meant for another model, or for the other API
+            options = {k: v for k, v in (body[OPTIONS] or {}).items() if k in self.option_names}
+            if self.request_ttl(body) not in self.rules.ttls:
+                options.pop("ttl", None)
+            body = body | {OPTIONS: options} if options and self.marker else without(body, OPTIONS)
+        return super().join(body, items, controls)
 
     def request_fields(self, body: Json, controls: Controls) -> Json:
         fields = super().request_fields(body, controls)
-        if KEY not in body and (key := controls.cache_key or controls.tenant_key):
+        key = controls.tenant_key if self.marker else controls.cache_key or controls.tenant_key
+        if key and KEY not in body:
             fields[KEY] = key
+        if RETENTION in body:  # the caller's choice, which may be refused beside any options
+            return fields
         if self.takes_marks(controls.refused):
             if options := self.options(controls):
                 fields[OPTIONS] = options | (body.get(OPTIONS) or {})
-        elif self.keyed and (controls.wanted_ttl or 0) > HOUR and LONG_RETENTION.search(self.model):
-            fields[RETENTION] = body.get(RETENTION) or "24h"
+        elif (controls.wanted_ttl or 0) > HOUR and self._takes_retention():
+            fields[RETENTION] = "24h"
         return fields
+
+    def _takes_retention(self) -> bool:
+        listed = LONG_RETENTION.search(self.model) and RETENTION not in self.foreign_fields
+        return bool(listed) and not self.marker
 
     def options(self, controls: Controls) -> Json:
         # The default mode also looks at earlier turns' ends, which helps after a restart. But it
@@ -96,16 +112,25 @@ class OpenAIChat(Chat):
 class OpenAIResponses(OpenAIChat, Responses):
     apis: ClassVar[tuple[str, ...]] = ("responses",)
     setting_names = (*Responses.setting_names, "service_tier", KEY)
-    ttls = (HALF_HOUR, TWELVE_HOURS)
+    ttls: tuple[int, ...] = (HALF_HOUR, TWELVE_HOURS)
+    option_names = ("mode", "ttl", "prewarm", "comparison_response_id")
+    prewarms = True
+    """It is documented to take a request for no output."""
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        super().__init__(endpoint)
+        self.prewarms = self.prewarms and bool(self.marker)
+        if self.prewarms:
+            self.warming_output = 0
 
     def options(self, controls: Controls) -> Json:
         options = super().options(controls)
-        if controls.ask_why and controls.previous_id:
+        if controls.ask_why and controls.previous_id and OpenAIChat.at_home(self.endpoint):
             options["comparison_response_id"] = controls.previous_id
         return options
 
     def warming(self, body: Json) -> Json:
-        if not self.rules.max_marks:
+        if not self.prewarms:
             return super().warming(body)
         options = without(body.get(OPTIONS) or {}, "comparison_response_id") | {"prewarm": True}
         return without(body, "stream", "stream_options", "background") | {OPTIONS: options}

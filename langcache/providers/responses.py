@@ -58,7 +58,7 @@ class Responses(Chat):
         return {}
 
     def reply(self) -> Reply:
-        return ResponsesReply()
+        return ResponsesReply(self)
 
     def warming(self, body: Json) -> Json:
         return without(body, "stream", "stream_options", "background") | {
@@ -76,8 +76,14 @@ class ResponsesReply(ChatReply):
             return
         self.id = response.get("id")
         self.counts = response.get("usage") or self.counts
+        self.model = response.get("model") or self.model
         self.tier = response.get("service_tier") or self.tier
-        self.finished = response.get("status") not in ("in_progress", "queued", "failed")
+        self.finished = response.get("status") not in (
+            "in_progress",
+            "queued",
+            "failed",
+            "cancelled",
+        )
         self.miss_reason = (response.get("prompt_cache_diagnostics") or {}).get("reason")
         output = response.get("output") or ()
         self.searches = sum(item.get("type") == "web_search_call" for item in output)

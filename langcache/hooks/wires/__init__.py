@@ -1,6 +1,7 @@
 """One file for each kind of SDK: a shim where it sends, inert unless a flight is in progress."""
 
 from contextvars import ContextVar
+from functools import lru_cache
 from typing import NamedTuple
 
 from langcache.engine.flight import Flight
@@ -17,8 +18,26 @@ class Integration(NamedTuple):
 
 
 _CLAUDE = frozenset({"cache_control"})
+_BOTH = _CLAUDE | {"prompt_cache_breakpoint"}
 INTEGRATIONS = {
     "langchain_anthropic": Integration("stainless", "anthropic", _CLAUDE),
-    "langchain_openai": Integration("stainless", "openai", _CLAUDE | {"prompt_cache_breakpoint"}),
+    "langchain_google_vertexai.model_garden": Integration("stainless", "anthropic", _CLAUDE),
+    "langchain_openai": Integration("stainless", "openai", _BOTH),
+    "langchain_deepseek": Integration("stainless", "openai", frozenset()),
+    "langchain_aws.chat_models.bedrock": Integration("boto", "botocore", _CLAUDE),
+    "langchain_aws.chat_models.bedrock_converse": Integration(
+        "boto", "botocore", frozenset({"cachePoint"})
+    ),
+    "langchain_google_genai": Integration("google", "google.genai", frozenset()),
+    "langchain_openrouter": Integration("openrouter", "openrouter", _BOTH),
 }
-"""By the package that defines a chat model's class, or the nearest of its bases."""
+"""By the module or package that defines a chat model's class, or the nearest of its bases."""
+
+
+@lru_cache(maxsize=256)
+def integration_of(cls: type) -> Integration | None:
+    for base in cls.__mro__:
+        for name in base.__module__, base.__module__.partition(".")[0]:
+            if name in INTEGRATIONS:
+                return INTEGRATIONS[name]
+    return None

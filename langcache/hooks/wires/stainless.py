@@ -5,17 +5,16 @@ from functools import partial, wraps
 from importlib import import_module
 from typing import Any
 
-from pydantic import SecretStr
-
 from langcache.engine import fanout
 from langcache.engine.flight import Flight
 from langcache.engine.requests import Request, Resend
 from langcache.hooks.wires import FLIGHT
+from langcache.hooks.wires.common import PING_TIMEOUT_S, account_of, read, timeout_of, with_session
 from langcache.providers.base import CannotWarmError, Json
 
 APIS = {"/v1/messages": "messages", "/chat/completions": "chat", "/responses": "responses"}
 RAW_RESPONSE_HEADERS = ("x-stainless-raw-response", "x-stainless-override-cast-to")
-PING_TIMEOUT_S = 60.0
+CLOUDS = ("Bedrock", "Vertex")
 
 
 def install(sdk: str) -> None:
@@ -27,7 +26,7 @@ def install(sdk: str) -> None:
     @wraps(send)
     def request(client: Any, cast_to: Any, options: Any, **kwargs: Any) -> Any:
         flight = FLIGHT.get()
-        if flight is None or not (outgoing := _outgoing(flight, client, options, absent)):
+        if flight is None or not (outgoing := read(flight, _outgoing, client, options, absent)):
             return send(client, cast_to, options, **kwargs)
         amend = partial(_amended, flight, options)
         return flight.send(outgoing, lambda body: send(client, cast_to, amend(body), **kwargs))
@@ -35,7 +34,7 @@ def install(sdk: str) -> None:
     @wraps(asend)
     async def arequest(client: Any, cast_to: Any, options: Any, **kwargs: Any) -> Any:
         flight = FLIGHT.get()
-        if flight is None or not (outgoing := _outgoing(flight, client, options, absent)):
+        if flight is None or not (outgoing := read(flight, _outgoing, client, options, absent)):
             return await asend(client, cast_to, options, **kwargs)
         amend = partial(_amended, flight, options)
         return await flight.asend(
@@ -53,45 +52,38 @@ def install(sdk: str) -> None:
 
 
 def _outgoing(flight: Flight, client: Any, options: Any, absent: Any) -> Request | None:
-    try:
-        if (api := APIS.get(options.url.partition("?")[0])) is None:
-            return None
-        fields = {**options.json_data, **(options.extra_json or {})}
-        body = {name: value for name, value in fields.items() if not isinstance(value, absent)}
-        return Request(
-            api=api,
-            url=str(client.base_url),
-            model=body.get("model") or "",
-            account=_fixed_key(flight.model),
-            body=body,
-            stream=bool(body.get("stream")),
-            resender=partial(_resender, client, options, absent),
-        )
-    except Exception as error:
-        flight.engine.notices.fault("reading a request", error)
+    if (api := APIS.get(options.url.partition("?")[0])) is None:
         return None
+    fields = {**options.json_data, **(options.extra_json or {})}
+    body = {name: value for name, value in fields.items() if not isinstance(value, absent)}
+    url = str(client.base_url)
+    if "openrouter.ai/" in url:
+        given = {} if isinstance(options.headers, absent) else options.headers
+        body = with_session(body, {**client.default_headers, **given})
+    return Request(
+        api=_cloud_of(type(client)) + api,
+        url=url,
+        model=body.get("model") or url.partition("/deployments/")[2].strip("/"),
+        account=account_of(flight.model) or getattr(client, "project_id", None) or "",
+        body=body,
+        stream=bool(body.get("stream")),
+        resender=partial(_resender, client, options, absent),
+    )
 
 
-def _fixed_key(model: Any) -> str:
-    """A key that a function supplies may rotate, and says nothing of the account."""
-    key = getattr(model, "anthropic_api_key", None) or getattr(model, "openai_api_key", None)
-    return key.get_secret_value() if isinstance(key, SecretStr) else ""
+def _cloud_of(client_class: type) -> str:
+    """A cloud's client may be given any address, so its class says more than its host."""
+    names = " ".join(base.__name__ for base in client_class.__mro__)
+    return next((f"{cloud.lower()}-" for cloud in CLOUDS if f"Anthropic{cloud}" in names), "")
 
 
 def _amended(flight: Flight, options: Any, body: Json | None) -> Any:
     changes: Json = {} if body is None else {"json_data": body, "extra_json": None}
-    intent = flight.intent
-    if intent.max_retries is not None:
-        changes["max_retries"] = intent.max_retries
-    if intent.timeout and not _has_own_timeout(flight.model):
-        changes["timeout"] = intent.timeout
+    if flight.intent.max_retries is not None:
+        changes["max_retries"] = flight.intent.max_retries
+    if timeout := timeout_of(flight):
+        changes["timeout"] = timeout
     return options.model_copy(update=changes) if changes else options
-
-
-def _has_own_timeout(model: Any) -> bool:
-    return any(
-        getattr(model, name, None) for name in ("default_request_timeout", "request_timeout")
-    )
 
 
 def _resender(client: Any, options: Any, absent: Any, model: Any) -> Resend:
@@ -125,5 +117,5 @@ def _blocking_twin(model: Any) -> Any:
     if getattr(model, "http_async_client", None) and not getattr(model, "http_client", None):
         return None
     if hasattr(model, "root_client"):
-        return model.root_client
-    return None if model.async_client and not model.client else model._client
+        return model.root_client or getattr(model.client, "_client", None)
+    return model.client or (None if model.async_client else model._client)

@@ -1,0 +1,65 @@
+"""Amazon Bedrock, in the formats of the models' makers. Converse has a file of its own.
+
+https://docs.aws.amazon.com/bedrock/latest/userguide/prompt-caching.html
+"""
+
+import re
+from dataclasses import replace
+from typing import ClassVar
+
+from langcache.planning.rules import Rules
+from langcache.providers import openai
+from langcache.providers.anthropic import BEFORE_4_5, FIVE_MINUTES, Anthropic, claude_rules
+from langcache.providers.base import Dialect, Endpoint
+
+HOSTS = re.compile(r"(^|\.)bedrock-(runtime|mantle)\b.*\.(amazonaws\.com|api\.aws)$")
+# These refuse a marker as a lack of access, in an error that does not name it.
+WITHOUT_CACHE = re.compile(r"claude-(v2|instant|3-(haiku|sonnet|opus)|3-5-sonnet)")
+
+
+def bedrock_claude_rules(endpoint: Endpoint) -> Rules:
+    model, rules = endpoint.model, claude_rules(endpoint.model)
+    if WITHOUT_CACHE.search(model) or endpoint.profile.get("cache") is False:
+        return replace(rules, max_marks=0, divides=False, best_effort=True)
+    return replace(
+        rules,
+        ttls=(FIVE_MINUTES,) if BEFORE_4_5.search(model) else rules.ttls,
+        min_tokens=4096 if "opus-4-7" in model else rules.min_tokens,
+    )
+
+
+class OnBedrock(Dialect):
+    name: ClassVar[str] = "bedrock"
+    provider = "bedrock"
+    hosts: ClassVar[re.Pattern[str] | None] = HOSTS
+    models: ClassVar[re.Pattern[str] | None] = None
+
+
+class BedrockClaude(OnBedrock, Anthropic):
+    apis: ClassVar[tuple[str, ...]] = ("bedrock-messages", "messages")
+    warming_output = 1  # only Anthropic's own API is documented to take a request for none
+
+    @classmethod
+    def serves(cls, endpoint: Endpoint) -> bool:
+        return endpoint.api == "bedrock-messages"
+
+    def read_rules(self) -> Rules:
+        return self.with_profile(bedrock_claude_rules(self.endpoint))
+
+    def stands_for(self, model: str) -> bool:
+        return "claude" not in self.model
+
+
+class BedrockGPT(OnBedrock, openai.OpenAIChat):
+    @classmethod
+    def suits(cls, model: str) -> bool:
+        return bool(openai.MODELS.search(model))
+
+
+class BedrockGPTResponses(BedrockGPT, openai.OpenAIResponses):
+    apis: ClassVar[tuple[str, ...]] = ("responses",)
+    ttls = (openai.HALF_HOUR,)
+    prewarms = False
+
+
+DIALECTS: list[type[Dialect]] = [BedrockClaude, BedrockGPT, BedrockGPTResponses]

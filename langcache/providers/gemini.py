@@ -1,0 +1,196 @@
+"""Gemini's implicit cache: https://ai.google.dev/gemini-api/docs/caching
+
+It takes no request field and promises no hit. Cache objects are in `engine.cache_objects`.
+"""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar
+
+from langcache.planning.costs import Rates
+from langcache.planning.order import in_order
+from langcache.planning.prompt import Role
+from langcache.planning.rules import Rules
+from langcache.planning.usage import Usage
+from langcache.providers.base import (
+    MEDIA_TOKENS,
+    Controls,
+    Dialect,
+    Edit,
+    Endpoint,
+    Items,
+    Json,
+    Part,
+    Reply,
+    Written,
+    call_content,
+    result_content,
+    text_content,
+    without,
+)
+from langcache.providers.chat import FEWEST_OUTPUT_TOKENS, Chat
+
+IMPLICIT_S = 180  # none is promised; OpenRouter has seen three to five minutes
+_FUNCTIONS = "functionDeclarations"
+# The counts that have a price of their own, under genai-prices' names.
+_MODALITIES = {
+    ("promptTokensDetails", "AUDIO"): "input_audio_tokens",
+    ("cacheTokensDetails", "AUDIO"): "cache_audio_read_tokens",
+    ("candidatesTokensDetails", "AUDIO"): "output_audio_tokens",
+    ("candidatesTokensDetails", "IMAGE"): "output_image_tokens",
+}
+
+
+def version(model: str) -> float:
+    """A name without a number, such as gemini-flash-latest, is taken for a recent model."""
+    found = re.search(r"gemini-(\d(?:\.\d)?)", model)
+    return float(found[1]) if found else 3.0
+
+
+class OnGemini(Dialect):
+    name: ClassVar[str] = "google_genai"
+    provider = "google_genai"
+    hosts: ClassVar[re.Pattern[str] | None] = re.compile(r"\.googleapis\.com$")
+    models: ClassVar[re.Pattern[str] | None] = re.compile(r"(^|/)gemini-")
+    passes_markers = False
+    warming_output = FEWEST_OUTPUT_TOKENS
+
+    def read_rules(self) -> Rules:
+        rules = Rules(
+            ttls=(IMPLICIT_S,),
+            min_tokens=4096 if version(self.model) >= 3 else 2048,
+            usual_rates=Rates(input=1, read=0.1, output=5),
+            # Gemini 4 bills the previous request's last 2,050 tokens again, unless as many follow.
+            rounding=2050 if version(self.model) >= 4 else 1024,
+            best_effort=True,
+        )
+        return self.with_profile(rules)
+
+
+class GeminiChat(OnGemini, Chat):
+    """Through Google's compatible endpoint, or a gateway."""
+
+    @classmethod
+    def suits(cls, model: str) -> bool:
+        return "gemini" in model
+
+
+class Gemini(OnGemini):
+    apis: ClassVar[tuple[str, ...]] = ("generate-content",)
+
+    @classmethod
+    def serves(cls, endpoint: Endpoint) -> bool:
+        return True
+
+    def split(self, body: Json) -> Items | None:
+        if body.get("cachedContent"):
+            return None
+        system = body.get("systemInstruction")
+        return {
+            "tools": _declarations(body) or body.get("tools") or [],
+            "system": [system] if system else [],
+            "messages": body["contents"],
+        }
+
+    def parts(self, role: Role, item: Any) -> Iterator[Part]:
+        if role == "tools":
+            yield Part(index=0, kind="tool", content=item, name=item.get("name"))
+            return
+        from_model = item.get("role") == "model"
+        speaker = "system" if role == "system" else "assistant" if from_model else "user"
+        for index, raw in enumerate(item.get("parts") or [{}]):
+            part = _part(index, speaker, raw)
+            part.from_model = from_model
+            yield part
+
+    def settings(self, body: Json, has_media: bool) -> Json:
+        return {"toolConfig": body["toolConfig"]} if body.get("toolConfig") else {}
+
+    def edit(self, role: Role, item: Any, edits: Mapping[int, Edit]) -> Any:
+        orders = {index: edit.order for index, edit in edits.items() if edit.order}
+        if not orders:
+            return item
+        parts = list(item["parts"])
+        for index, order in orders.items():
+            call = parts[index]["functionCall"]
+            call = {**call, "args": in_order(call["args"], order)}
+            parts[index] = {**parts[index], "functionCall": call}
+        return {**item, "parts": parts}
+
+    def join(self, body: Json, items: Items, controls: Controls) -> Written:
+        body = body | {"contents": items["messages"]}
+        if items["tools"]:
+            grouped = _declarations(body) is not None
+            body["tools"] = [{_FUNCTIONS: items["tools"]}] if grouped else items["tools"]
+        return Written(body)
+
+    def reply(self) -> Reply:
+        return GeminiReply()
+
+    def warming(self, body: Json) -> Json:
+        config = without(body.get("generationConfig") or {}, "candidateCount")
+        return body | {"generationConfig": config | {"maxOutputTokens": self.warming_output}}
+
+
+def _declarations(body: Json) -> list[Json] | None:
+    """The functions, where they are all the tools and stand in one group."""
+    tools: list[Json] = body.get("tools") or []
+    return tools[0][_FUNCTIONS] if len(tools) == 1 and tools[0].keys() == {_FUNCTIONS} else None
+
+
+def _part(index: int, speaker: str, raw: Json) -> Part:
+    if raw.get("thought"):
+        return Part(index=index, kind="thinking", content=raw)
+    if (text := raw.get("text")) is not None:
+        return Part(index=index, kind="text", content=text_content(speaker, text), text=text)
+    if call := raw.get("functionCall"):
+        content = call_content(call.get("id"), call.get("name"), call.get("args"))
+        return Part(index=index, kind="call", content=content, arguments=call.get("args"))
+    if (result := raw.get("functionResponse")) and not result.get("parts"):
+        value = result.get("response") or {}
+        value = value["output"] if value.keys() == {"output"} else value
+        content = result_content(result.get("id") or result.get("name"), value)
+        return Part(
+            index=index,
+            kind="result",
+            content=content,
+            text=value if isinstance(value, str) else None,
+        )
+    if result or "inlineData" in raw or "fileData" in raw:
+        return Part(index=index, kind="media", content=raw, tokens=MEDIA_TOKENS)
+    return Part(index=index, kind="other", content=raw)
+
+
+class GeminiReply(Reply):
+    def __init__(self) -> None:
+        self._counts: Json = {}
+
+    def feed(self, event: Json) -> None:
+        self._counts |= event.get("usageMetadata") or {}
+        self.id = event.get("responseId") or self.id
+        self.finished |= bool((event.get("promptFeedback") or {}).get("blockReason"))
+        for candidate in event.get("candidates") or ():
+            self.finished |= bool(candidate.get("finishReason"))
+            for part in (candidate.get("content") or {}).get("parts") or ():
+                self.tool = self.tool or (part.get("functionCall") or {}).get("name")
+        self.finished &= "error" not in event
+
+    def usage(self) -> Usage | None:
+        counts = self._counts
+        if "promptTokenCount" not in counts:
+            return None
+        from_tools = counts.get("toolUsePromptTokenCount", 0)
+        tier = counts.get("serviceTier") or counts.get("trafficType", "").partition("DEMAND_")[2]
+        return Usage(
+            input=counts["promptTokenCount"] + from_tools,
+            output=counts.get("candidatesTokenCount", 0) + counts.get("thoughtsTokenCount", 0),
+            read=counts.get("cachedContentTokenCount", 0),  # a count of 0 is left out
+            extras={
+                name: detail["tokenCount"]
+                for (field, modality), name in _MODALITIES.items()
+                for detail in counts.get(field, ())
+                if detail.get("modality") == modality and detail.get("tokenCount")
+            },
+            tier={"service_tier": tier.lower()} if tier else {},
+            several_passes=from_tools > 0,
+        )

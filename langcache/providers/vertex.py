@@ -1,0 +1,27 @@
+"""Claude on Google Cloud: https://platform.claude.com/docs/en/build-with-claude/prompt-caching"""
+
+import re
+from typing import ClassVar
+
+from langcache.ledger.prices import REGIONAL
+from langcache.providers.anthropic import BEFORE_4_5, Anthropic
+from langcache.providers.base import Endpoint
+
+
+class Vertex(Anthropic):
+    name: ClassVar[str] = "vertex"
+    apis: ClassVar[tuple[str, ...]] = ("vertex-messages", "messages")
+    provider = "vertex"
+    hosts = re.compile(r"aiplatform\b.*\.googleapis\.com$")
+    models = None
+    warming_output = 1  # only Anthropic's own API is documented to take a request for none
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        super().__init__(endpoint)
+        regional = self.at_home(endpoint) and endpoint.host != "aiplatform.googleapis.com"
+        if regional and not BEFORE_4_5.search(self.model):
+            self.price_list += REGIONAL
+
+    @classmethod
+    def serves(cls, endpoint: Endpoint) -> bool:
+        return endpoint.api == "vertex-messages"
