@@ -15,7 +15,8 @@ def connect(client: Any, transport: Transport) -> None:
     """botocore opens no socket for a request that a `before-send` handler answers."""
 
     def send(request: Any, **_: Any) -> Any:
-        timeout = {"timeout": {"read": client.meta.config.read_timeout}}
+        seconds = request.context.get("read_timeout") or client.meta.config.read_timeout
+        timeout = {"timeout": {"read": seconds}}
         sent = httpx2.Request(
             request.method,
             request.url,

@@ -33,6 +33,8 @@ class Reply:
     def __post_init__(self) -> None:
         if not all("name" in call for call in self.tool_calls):
             raise ValueError("Each tool call in a Reply needs a 'name'.")
+        # A message's `.text` is a subclass of str, which the JSON encoder refuses.
+        object.__setattr__(self, "text", "".join(self.text))
 
     @property
     def tokens(self) -> int:
