@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from langcache.ledger.prices import MILLION, Prices
 from langcache.planning.costs import Rates
 from langcache.providers import DIALECTS
+from langcache.providers.anthropic import Anthropic
 from langcache.providers.base import Dialect, Endpoint
 
-MAKERS = ("anthropic", "openai", "gemini", "deepseek")
+MAKERS = ("anthropic", "openai", "google_genai", "deepseek", "qwen")
 """Where a model that is named without a provider is looked for."""
 
 
@@ -58,15 +59,18 @@ def estimates(name: str, shape: Shape, prices: Prices, now: float) -> list[Estim
 
 def _dialects(name: str) -> Iterator[Dialect]:
     provider, _, model = name.partition(":")
-    named = any(dialect.name == provider for dialect in DIALECTS)
-    for wanted in (provider,) if named else MAKERS:
-        dialects = [
-            dialect(Endpoint(dialect.apis[0], "", "", model if named else name, {}))
-            for dialect in DIALECTS
-            if dialect.name == wanted
-        ]
-        if dialects:  # a provider's APIs may differ in the lifetimes that they offer
-            yield max(dialects, key=lambda dialect: len(dialect.rules.ttls))
+    providers: tuple[str, ...] = (provider,)
+    if not any(dialect.name == provider for dialect in DIALECTS):
+        providers, model = MAKERS, name
+    for wanted in providers:
+        by_api: dict[str, Dialect] = {}
+        for dialect in DIALECTS:
+            only_for_claude = issubclass(dialect, Anthropic) and "claude" not in model
+            if dialect.name == wanted and dialect.suits(model) and not only_for_claude:
+                api = dialect.apis[0]
+                by_api.setdefault(api, dialect(Endpoint(api, "", "", model, {})))
+        if by_api:  # a provider's APIs may differ in the lifetimes that they offer
+            yield max(by_api.values(), key=lambda dialect: len(dialect.rules.ttls))
 
 
 def _estimate(dialect: Dialect, ttl: int, shape: Shape, by_turn: list[Rates]) -> Estimate:

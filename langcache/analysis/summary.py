@@ -72,7 +72,6 @@ class Fault(NamedTuple):
 class Summary:
     def __init__(self, calls: Iterable[Call]) -> None:
         self.timeline = Timeline()
-        self.compactions = self.switches = 0
         self._cells: defaultdict[Cell, Totals] = defaultdict(Totals)
         self._faults: dict[Fault, Losses] = {}
         self._weights: defaultdict[int, float] = defaultdict(float)
@@ -112,8 +111,6 @@ class Summary:
                 cell = None, OTHER, OTHER, OTHER, call.kind
         self._cells[cell].add(call)
         self.timeline.add(call)
-        self.compactions += call.repinned
-        self.switches += call.switched_from is not None
         if call.miss:
             self._add_miss(call.miss, call.node)
         if name := _name(call):

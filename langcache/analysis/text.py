@@ -38,10 +38,11 @@ def count(number: int, noun: str) -> str:
 
 
 def headline(summary: Summary) -> str:
+    totals = summary.report.totals
     first, last = moment(summary.timeline.first), moment(summary.timeline.last)
     return (
-        f"{count(summary.report.totals.calls, 'request')} from {first} to {last} UTC, "
-        f"with {count(summary.compactions, 'compaction')} and {count(summary.switches, 'switch')}"
+        f"{count(totals.calls, 'request')} from {first} to {last} UTC, "
+        f"with {count(totals.compactions, 'compaction')} and {count(totals.switches, 'switch')}"
     )
 
 
@@ -138,8 +139,6 @@ def for_json(summary: Summary, files: Sequence[LogFile]) -> dict[str, Any]:
         **_figures(report),
         "first_at": summary.timeline.first,
         "last_at": summary.timeline.last,
-        "compactions": summary.compactions,
-        "switches": summary.switches,
         "lost_usd": summary.lost_usd(),
         **{
             f"by_{name}": [{name: key, **_figures(part)} for key, part in report.by(name).items()]
@@ -176,6 +175,8 @@ def _figures(report: Report) -> dict[str, float | None]:
         "calls": totals.calls,
         "failed": totals.failed,
         "unpriced": totals.unpriced,
+        "compactions": totals.compactions,
+        "switches": totals.switches,
         "input_tokens": totals.input_tokens,
         "read_tokens": totals.known_read_tokens,
         "write_tokens": totals.known_write_tokens,

@@ -12,7 +12,14 @@ import click
 if TYPE_CHECKING:
     from langcache.analysis.estimate import Estimate, Shape
 
-MODELS = ("anthropic:claude-sonnet-5-5", "anthropic:claude-opus-5-5", "openai:gpt-5.6")
+MODELS = (
+    "anthropic:claude-sonnet-5-5",
+    "anthropic:claude-opus-5-5",
+    "openai:gpt-5.6",
+    "google_genai:gemini-3.8-flash",
+    "deepseek:deepseek-v4-pro",
+    "qwen:qwen4-max",
+)
 COLUMNS = (
     *("model", "ttl", "list $/M", "effective $/M", "input cost"),
     *("break-even reads", "cold failover", "of which extra"),

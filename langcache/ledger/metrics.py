@@ -26,9 +26,9 @@ SERIES_WITH_MODEL = 150
 OTHER = "(other)"
 # The values that the GenAI conventions give to gen_ai.provider.name, where ours differ.
 PROVIDER_NAMES = {
-    "azure": "azure.ai.openai",
+    "azure_openai": "azure.ai.openai",
     "bedrock": "aws.bedrock",
-    "gemini": "gcp.gemini",
+    "google_genai": "gcp.gemini",
     "vertex": "gcp.vertex_ai",
 }
 
@@ -48,15 +48,12 @@ class _Series:
         }
         self.totals = Totals()
         self.losses: dict[Cause, Losses] = {}
-        self.switches = self.compactions = 0
         self.reports_reads = self.reports_writes = False
 
     def add(self, call: Call) -> None:
         self.totals.add(call)
         self.reports_reads |= call.read_tokens is not None
         self.reports_writes |= call.write_tokens is not None
-        self.switches += call.switched_from is not None
-        self.compactions += call.repinned
         if miss := call.miss:
             self.losses.setdefault(miss.cause, Losses(miss)).add(miss)
 
@@ -86,8 +83,12 @@ COUNTERS: dict[str, tuple[str, str, Reading]] = {
     "langcache.requests": ("{request}", "Attempts, pings included.", lambda s: s.totals.calls),
     "langcache.failures": ("{request}", "Attempts that failed.", lambda s: s.totals.failed),
     "langcache.unpriced": ("{request}", "Attempts of unknown cost.", lambda s: s.totals.unpriced),
-    "langcache.switches": ("{request}", "Switches to this model.", lambda s: s.switches),
-    "langcache.compactions": ("{request}", "Compactions of a history.", lambda s: s.compactions),
+    "langcache.switches": ("{request}", "Switches to this model.", lambda s: s.totals.switches),
+    "langcache.compactions": (
+        "{request}",
+        "Compactions of a history.",
+        lambda s: s.totals.compactions,
+    ),
     "langcache.cost_usd": (
         "{USD}",
         "The cost of input and output.",

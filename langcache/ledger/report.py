@@ -22,6 +22,8 @@ class Totals(Struct):
     unpriced: int = 0
     without_write_count: int = 0
     assumed: int = 0
+    switches: int = 0
+    compactions: int = 0
     input_tokens: int = 0
     read_tokens: int = 0
     write_tokens: int = 0
@@ -38,7 +40,11 @@ class Totals(Struct):
         tokens = call.input_tokens or 0
         wanted = tokens if call.kind in ("call", "summary") else 0
         self.calls += 1
-        self.failed += call.error is not None
+        if call.error is None:  # each failed attempt at a call repeats these marks
+            self.switches += call.switched_from is not None
+            self.compactions += call.repinned
+        else:
+            self.failed += 1
         self.assumed += call.assumed
         self.without_write_count += bool(tokens) and call.write_tokens is None
         self.input_tokens += tokens

@@ -82,3 +82,16 @@ def test_sizes_as_people_type_them(prefix):
 def test_bad_input_is_named(arguments, message):
     result = run(*arguments)
     assert result.exit_code != 0 and message in result.stderr
+
+
+def test_a_cloud_has_its_own_prices_and_each_model_its_own_rules():
+    assert rows(model="bedrock:us.anthropic.claude-sonnet-5-5")[300]["input_price"] == (
+        pytest.approx(2.2)
+    )
+    assert list(rows(model="bedrock:amazon.nova-pro-v1:0")) == [300]
+
+
+@pytest.mark.parametrize("model", [SONNET, "anthropic:claude-haiku-4-5", "openai:gpt-5.6"])
+def test_the_minimum_is_that_of_langchains_profile(model):
+    listed = FakeProvider().chat_model(model).profile["cache"]["explicit"]["min_tokens"]
+    assert {row["min_tokens"] for row in rows(model=model).values()} == {listed}

@@ -34,7 +34,9 @@ def test_every_metric_adds_up():
             broken(switched_from="openai:gpt-5.6"),
             warm(repinned=True),
             record(read=10_000, kind="ping", uncached_input_cost_usd=0.0),
-            record(error="APIError", output_tokens=0, cost_usd=0.0),
+            record(
+                error="APIError", switched_from="x", repinned=True, output_tokens=0, cost_usd=0.0
+            ),
         ]
     )
     assert {name: total(values) for name, values in points.items()} == pytest.approx(
