@@ -12,11 +12,11 @@ MARKERS = frozenset({"cache_control", "prompt_cache_breakpoint", "cachePoint"})
 ARGUMENTS = {
     "anthropic": OPENAI_FIELDS,
     "botocore": OPENAI_FIELDS,
-    "google.genai": (*OPENAI_FIELDS, "cache_control"),
+    "google.genai": (*OPENAI_FIELDS, "cache_control", "stream"),
     "openai": ("cache_control",),
     "openrouter": ("prompt_cache_retention",),
 }
-"""By SDK: other providers' cache arguments, for which it raises an error."""
+"""By SDK: other providers' arguments, for which it raises an error."""
 
 
 def clean_messages(messages: Sequence[BaseMessage], native: frozenset[str]) -> list[BaseMessage]:

@@ -31,6 +31,7 @@ class Ledger:
 
     def price(self, call: Call, usage: Usage, price_list: str | None = None) -> None:
         """Fill in a record's counts and costs, from the provider's list unless one is named."""
+        call.model = usage.model or call.model
         call.input_tokens, call.output_tokens = usage.input, usage.output
         call.read_tokens, call.write_tokens = usage.read, usage.written
         bill = self._prices.bill(

@@ -38,7 +38,10 @@ _QUOTA = re.compile(
     r"|tokens per day|specified api usage limits|arrearage"
 )
 _BAD_KEY = re.compile(r"api_key_invalid|api key not valid|could not resolve authentication method")
-_FORBIDDEN_REQUEST = re.compile(r"cachedcontent not found|requires moderation|was flagged")
+_ONLY_THIS_REQUEST = re.compile(
+    r"cachedcontent not found|requires moderation|was flagged"
+    r"|\b(item|response|file|container)s?\b.{0,120}not found"
+)
 _RETRY_DELAY = re.compile(r"retrydelay\W+([\d.]+)s")
 # These come inside a stream whose status was 200.
 _REFUSED_IN_STREAM = re.compile(r"invalid_request_error|invalid_prompt|validationexception")
@@ -100,7 +103,7 @@ def _by_status(status: int, text: str, retry_after: float | None) -> Trouble:
         return Trouble.OVERFLOW
     if status >= 500 or status in _TRANSIENT_STATUSES:
         return Trouble.TRANSIENT
-    if status == 403 and _FORBIDDEN_REQUEST.search(text):
+    if status in (403, 404) and _ONLY_THIS_REQUEST.search(text):
         return Trouble.MALFORMED
     if status in _DENIED_STATUSES or _BAD_KEY.search(text):
         return Trouble.DENIED

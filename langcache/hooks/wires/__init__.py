@@ -21,7 +21,7 @@ _CLAUDE = frozenset({"cache_control"})
 _BOTH = _CLAUDE | {"prompt_cache_breakpoint"}
 INTEGRATIONS = {
     "langchain_anthropic": Integration("stainless", "anthropic", _CLAUDE),
-    "langchain_google_vertexai.model_garden": Integration("stainless", "anthropic", _CLAUDE),
+    "langchain_google_vertexai.model_garden": Integration("model_garden", "anthropic", _CLAUDE),
     "langchain_openai": Integration("stainless", "openai", _BOTH),
     "langchain_deepseek": Integration("stainless", "openai", frozenset()),
     "langchain_aws.chat_models.bedrock": Integration("boto", "botocore", _CLAUDE),

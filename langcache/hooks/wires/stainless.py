@@ -1,7 +1,7 @@
 """The anthropic and openai SDKs, which share their design."""
 
 import asyncio
-from functools import partial, wraps
+from functools import cache, partial, wraps
 from importlib import import_module
 from typing import Any
 
@@ -17,6 +17,7 @@ RAW_RESPONSE_HEADERS = ("x-stainless-raw-response", "x-stainless-override-cast-t
 CLOUDS = ("Bedrock", "Vertex")
 
 
+@cache
 def install(sdk: str) -> None:
     clients, types = import_module(f"{sdk}._base_client"), import_module(f"{sdk}._types")
     absent = (types.Omit, types.NotGiven)
