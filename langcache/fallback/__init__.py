@@ -1,0 +1,1 @@
+"""Provider fallback that knows what a cold miss costs."""

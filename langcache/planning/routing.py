@@ -1,0 +1,116 @@
+"""Which route takes a call, and how long a failing one is worth waiting for."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from langcache.planning.costs import Rates
+
+COMING_TURNS = 5
+"""How far ahead routes are compared."""
+CHEAP_RETURN = 0.25
+"""The share of a warm prompt that a return to the preferred route may write again."""
+ASSUMED_INPUT_USD = 2e-6
+"""Stands in for an unknown input price, in deciding how long to wait and nowhere else."""
+FIRST_PAUSE_S = 0.5
+LONGEST_PAUSE_S = 4.0
+
+
+class Prospect(NamedTuple):
+    """A prompt on one route."""
+
+    tokens: int
+    warm_tokens: int
+    ttl: int
+    rates: Rates
+    priced: bool
+    """Otherwise the rates are multiples of the input price."""
+
+    @property
+    def warm_share(self) -> float:
+        """Unlike token counts, shares compare across tokenizers."""
+        return self.warm_tokens / max(1, self.tokens)
+
+
+class Pace(NamedTuple):
+    """How a conversation has gone, and so is expected to go on."""
+
+    pause_s: float = 0.0
+    output_tokens: int = 300
+
+
+class Choice(NamedTuple):
+    route: str
+    reason: str
+
+
+def coming_cost(prospect: Prospect, pace: Pace) -> float:
+    """Of this turn and the next few. An entry that does not outlast the pauses is never read."""
+    tokens, warm, ttl, rates, _ = prospect
+    lasts = ttl > pace.pause_s
+    first = rates.prompt_cost(tokens, warm, (tokens - warm) * lasts, ttl)
+    later = rates.prompt_cost(tokens, tokens * lasts, 0, ttl)
+    return first + (COMING_TURNS - 1) * later + COMING_TURNS * pace.output_tokens * rates.output
+
+
+def switch_cost(here: Prospect, there: Prospect) -> float:
+    """The cold miss, at the rates `there`, on what is warm here and not there."""
+    lost = max(0.0, here.warm_share - there.warm_share)
+    return there.rates.miss_cost(round(lost * there.tokens), there.ttl)
+
+
+def patience(
+    here: Prospect | None, there: Prospect | None, usd_per_second: float, max_wait: float
+) -> float:
+    """Seconds of waiting for a route that cost no more than the cold miss of leaving it."""
+    if here is None:
+        return 0.0
+    if there is None or not there.priced:
+        there = here._replace(warm_tokens=round(there.warm_share * here.tokens) if there else 0)
+    stake = switch_cost(here, there) * (1.0 if there.priced else ASSUMED_INPUT_USD)
+    return min(max_wait, stake / usd_per_second)
+
+
+def next_pause(failures: int, retry_after: float | None, time_left: float) -> float | None:
+    """Before asking a route again. `None` if there is no time for that."""
+    least = max(retry_after or 0.0, FIRST_PAUSE_S)
+    if least > time_left:
+        return None
+    backoff = min(FIRST_PAUSE_S * 2.0 ** min(failures - 1, 16), LONGEST_PAUSE_S)
+    return least if retry_after else min(backoff, time_left)
+
+
+def stay_or_return(
+    preferred: str,
+    current: str,
+    prospects: Mapping[str, Prospect],
+    pace: Pace,
+    overstayed: bool,
+) -> Choice:
+    here, home = prospects.get(current), prospects.get(preferred)
+    if overstayed:
+        return Choice(preferred, "returned: max_stay has passed")
+    if here is None or not here.warm_tokens:
+        return Choice(preferred, f"returned: nothing is warm on {current}")
+    if home and home.warm_share >= here.warm_share * (1 - CHEAP_RETURN):
+        return Choice(preferred, "returned: its cache is still warm")
+    if home and home.priced and here.priced and coming_cost(home, pace) <= coming_cost(here, pace):
+        return Choice(preferred, "returned: the coming turns cost less here, even from cold")
+    return Choice(current, f"stayed: {here.warm_tokens:,} tokens are warm here")
+
+
+def cheapest(
+    routes: Sequence[str], current: str | None, prospects: Mapping[str, Prospect], pace: Pace
+) -> Choice:
+    """A tie goes to the earlier route. One with no price is kept only while it is warm."""
+    here = prospects.get(current) if current and current in routes else None
+    if current and here and here.warm_tokens and not here.priced:
+        return Choice(current, f"stayed: {here.warm_tokens:,} tokens are warm here")
+    costs = {
+        route: coming_cost(prospect, pace)
+        for route in routes
+        if (prospect := prospects.get(route)) and prospect.priced
+    }
+    if not costs:
+        return Choice(routes[0], "no route has a known price")
+    best = min(costs, key=costs.__getitem__)
+    return Choice(best, f"cheapest: ${costs[best]:.4f} expected over {COMING_TURNS} turns")

@@ -1,0 +1,62 @@
+"""LangChain's own suites for a chat model, with the primary down."""
+
+import json
+
+import pytest
+from langchain_tests.integration_tests import ChatModelIntegrationTests
+from langchain_tests.unit_tests import ChatModelUnitTests
+
+from langcache import LangCache
+from langcache.hooks.fallback import FallbackModel
+from langcache.testing import FakeProvider, Fault, Reply
+from tests.fallback.routes import route
+
+
+def respond(request):
+    """What the suites expect of a real model, where the fake's default will not do."""
+    raw = json.dumps(request.body, ensure_ascii=False)
+    if "magic_function(3)" in raw:
+        return Reply(tool_calls=[{"name": "magic_function", "args": {"input": 3}}])
+    if "San Francisco" in raw and "It's sunny.\"" not in raw.partition('"tools"')[0]:
+        return Reply(tool_calls=[{"name": "get_weather", "args": {"location": "San Francisco"}}])
+    if "你好" in raw:
+        args = {"customer_name": "你好啊集团", "description": "来自中国的技术公司"}
+        return Reply(tool_calls=[{"name": "unicode_customer", "args": args}])
+    if "こんにちは" in raw:
+        args = {"customer_name": "こんにちは株式会社", "description": "日本"}
+        return Reply(tool_calls=[{"name": "unicode_customer", "args": args}])
+    return None
+
+
+class Built(FallbackModel):
+    """The suites call a class with a model's options. Here those go to the routes."""
+
+    def __init__(self, **options):
+        fake = FakeProvider()
+        fake.respond = respond
+        fake.fail(Fault(529), provider="azure_openai")
+        routes = (
+            route(fake, name, use_responses_api=False, **options) for name in ("azure", "chat")
+        )
+        made = LangCache(clock=fake.clock).fallback(*routes)
+        super().__init__(router=made.router, callbacks=made.callbacks, profile=made.profile)
+
+
+class Subject:
+    @property
+    def chat_model_class(self):
+        return Built
+
+
+class TestUnit(Subject, ChatModelUnitTests):
+    @pytest.mark.xfail(reason="It needs the benchmark plugin, which is off.", run=False)
+    def test_init_time(self): ...
+
+
+class TestIntegration(Subject, ChatModelIntegrationTests):
+    @property
+    def supports_model_override(self):
+        return False
+
+    @pytest.mark.xfail(reason="It needs the benchmark plugin, which is off.", run=False)
+    def test_stream_time(self): ...
