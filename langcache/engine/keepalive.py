@@ -10,15 +10,16 @@ import msgspec
 from langcache.clock import Timer
 from langcache.engine.bookkeeping import book, new_call
 from langcache.engine.hashing import encode
-from langcache.engine.requests import Origin, Request, Resend
+from langcache.engine.requests import Offer, Origin, Request, Resend
 from langcache.engine.routes import Route
 from langcache.ledger.records import Call
 from langcache.planning.allowance import Allowance
+from langcache.planning.compaction import before_lapse
 from langcache.planning.costs import Rates
-from langcache.planning.lifetime import PING_MARGIN, ping_due, plan_pings
+from langcache.planning.lifetime import PING_MARGIN, ping_due, plan_pings, return_chance
 from langcache.providers.base import CannotWarmError, Json
 from langcache.state.records import DAY, Conversation, Prefix
-from langcache.state.texts import Texts
+from langcache.state.texts import LIFETIME_S, Texts
 
 if TYPE_CHECKING:
     from langcache.engine.engine import Engine
@@ -48,9 +49,14 @@ class Series:
     body: bytes
     resend: Resend
     rate_limiter: Any
+    offer: Offer | None = None
     timer: Timer | None = None
     sent: int = 0
     spent_usd: float = 0.0
+
+    @property
+    def size(self) -> int:
+        return len(self.body) + SERIES_BYTES + (self.offer.size if self.offer else 0)
 
 
 class KeepAlive:
@@ -75,7 +81,7 @@ class KeepAlive:
         held = survey.seen[survey.warm] if survey.warm else None
         missed = call.miss.lost_tokens if call.miss else 0
         if held and held.pinged and call.at - held.sent_at > held.ttl and missed < held.tokens:
-            self._credit(rates.miss_cost(held.tokens - missed, held.ttl))
+            self.credit(rates.miss_cost(held.tokens - missed, held.ttl))
         if entry is None or self._closed:
             return
         try:
@@ -105,6 +111,12 @@ class KeepAlive:
         )
         self._schedule(series, ping_due(call.at, series.entry.ttl))
 
+    def offer(self, conversation: bytes, offer: Offer) -> None:
+        """Let the pause that has just begun end in a summary, should that cost least."""
+        if series := self._series.get(conversation):
+            series.offer = offer
+            self._series.put(conversation, series, series.size)
+
     def stop(self, conversation: bytes) -> None:
         if series := self._series.get(conversation):
             series.timer.cancel()
@@ -122,7 +134,7 @@ class KeepAlive:
             return
         conversation = series.conversation.id
         series.timer = self._engine.clock.call_at(when, partial(self._due, conversation))
-        self._series.put(conversation, series, len(series.body) + SERIES_BYTES)
+        self._series.put(conversation, series, series.size)
 
     def _due(self, conversation: bytes) -> None:
         if (series := self._series.get(conversation)) is None:
@@ -139,19 +151,24 @@ class KeepAlive:
                 self._schedule(series, again)
 
     def _tend(self, series: Series) -> float | None:
-        """Ping if that is still right. Returns when to look again."""
+        """Ping or summarize, if that is still right. Returns when to look again."""
         engine, store = self._engine, self._engine.store
         with store.rehearsal() as wanted:
             self._reason_to_stop(series)
         leads = store.pull(wanted, b"ping" + series.key, 2 * PING_MARGIN)
         with store.lock:
             reason = self._reason_to_stop(series)
+            action = "lapse" if reason else self._choose(series)
         now, entry = engine.clock.now(), series.entry
-        if reason:
+        if action == "lapse":
+            reason = reason or "a late return is too unlikely"
             logger.debug("Keep-alive ends after %d pings: %s.", series.sent, reason)
             return None
         if (due := ping_due(entry.expires - entry.ttl, entry.ttl)) > now:
             return due  # another request or ping has refreshed it
+        if leads and action == "compact" and series.offer:
+            self._summarize(series.offer)
+            return None
         if not leads or (series.rate_limiter and not series.rate_limiter.acquire(blocking=False)):
             if leads:
                 store.release(b"ping" + series.key)
@@ -172,9 +189,14 @@ class KeepAlive:
             return "its thread was ended"
         if engine.clock.now() >= series.entry.expires:
             return "the entry has lapsed"
+        return None
+
+    def _choose(self, series: Series) -> str:
+        """Whether to "ping", to "compact" or to let the entry "lapse"."""
+        paused, now = series.conversation, self._engine.clock.now()
+        if (site := self._engine.memory.sites.get(paused.site)) is None:
+            return "lapse"
         tokens, ttl = series.entry.tokens, series.entry.ttl
-        if series.spent_usd + series.ping_usd > series.rates.miss_cost(tokens, ttl):
-            return "more pings would cost more than the miss"
         pings = plan_pings(
             site.pauses,
             paused.rhythm,
@@ -184,7 +206,26 @@ class KeepAlive:
             ping_cost=series.ping_usd,
             sent=series.sent,
         )
-        return None if series.sent < pings.limit else pings.reason
+        affordable = series.spent_usd + series.ping_usd <= series.rates.miss_cost(tokens, ttl)
+        may_ping = affordable and series.sent < pings.limit
+        if series.offer is None:
+            return "ping" if may_ping else "lapse"
+        outlook, idle = site.pauses.outlook(paused.rhythm), now - paused.rhythm.started
+        back = outlook.ended_by(idle)
+        soon, in_time = (
+            (outlook.ended_by(end) - back) / (1 - back) if back < 1 else 0.0
+            for end in (ping_due(idle, ttl), idle + LIFETIME_S)  # then the summary is forgotten
+        )
+        ever = min(in_time, return_chance(site.pauses, paused.rhythm, now))
+        ping_cost = series.ping_usd if may_ping else None
+        return before_lapse(series.offer.costs, ever=ever, soon=soon, ping_cost=ping_cost)
+
+    def _summarize(self, offer: Offer) -> None:
+        expected = offer.costs.warm_summary
+        if self._reserve(expected):
+            calls = offer.summarize(offer.costs.cold_summary)
+            costs = [expected if call.cost_usd is None else call.cost_usd for call in calls]
+            self._add(sum(costs) - expected, 0.0)
 
     def _reserve(self, usd: float) -> bool:
         engine, cap = self._engine, self._engine.settings.keep_alive_budget_usd
@@ -197,7 +238,7 @@ class KeepAlive:
             self._add(usd, 0.0)
         return True
 
-    def _credit(self, avoided: float) -> None:
+    def credit(self, avoided: float) -> None:
         store = self._engine.store
 
         def refresh_and_add() -> None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from langcache.ledger.records import Call, Kind
+from langcache.planning.compaction import Lapse
 from langcache.planning.costs import Rates
 from langcache.providers.base import Json
 
@@ -58,6 +59,16 @@ class Intent:
     after: Quote | None = None
     """For the same prompt again, by the provider's counts."""
     calls: list[Call] = field(default_factory=list)
+
+
+class Offer(NamedTuple):
+    """A summary that could be written during a pause, while the cache still holds the history."""
+
+    costs: Lapse
+    size: int
+    """Bytes that it keeps in memory."""
+    summarize: Callable[[float], list[Call]]
+    """It blocks, and is told how many dollars it spares the conversation's next call."""
 
 
 class Unsent(BaseException):

@@ -1,11 +1,12 @@
 """The callback handler. Every way in only attaches it to a run."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from uuid import UUID
 
 from langchain_core.callbacks import BaseCallbackHandler
+from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import BaseMessage
 from langchain_core.outputs import LLMResult
 from langchain_core.tracers.context import register_configure_hook
@@ -15,6 +16,9 @@ from langcache.hooks import seam
 from langcache.hooks.tickets import Ticket, ticket_of
 from langcache.ledger.records import Call
 from langcache.planning.usage import Usage
+
+if TYPE_CHECKING:
+    from langcache.compaction.turn import Turn
 
 AMBIENT: ContextVar[BaseCallbackHandler | None] = ContextVar("langcache_handler", default=None)
 """Joins every run that starts in this context, whatever callbacks that run is given."""
@@ -30,6 +34,11 @@ class Handler(BaseCallbackHandler):
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
         self.precedence = 0
+        self.plain = self
+        """The same without compaction."""
+        self.recalls = False
+        """Each conversation's latest request is kept, for a summarizer to extend."""
+        self.install: Callable[[], None] = seam.install
         self._classes: set[str] = set()
 
     @property
@@ -38,6 +47,27 @@ class Handler(BaseCallbackHandler):
 
     def __deepcopy__(self, memo: object) -> "Handler":
         return self
+
+    def recall_requests(self, install: Callable[[], None]) -> None:
+        self.recalls, self.install, self._classes = True, install, set()
+
+    def ambient(self) -> BaseCallbackHandler:
+        """What to set `AMBIENT` to. A plain wrapper inside a compacting one changes nothing."""
+        outer = AMBIENT.get()
+        return outer if isinstance(outer, Handler) and outer.plain is self else self
+
+    def wants(self, ticket: Ticket) -> bool:
+        return True
+
+    def turn(
+        self,
+        ticket: Ticket,
+        model: BaseChatModel,
+        messages: Sequence[BaseMessage],
+        arguments: Mapping[str, Any],
+    ) -> "Turn | None":
+        """The call's compaction, if this handler carries one."""
+        return None
 
     def on_chat_model_start(
         self,
@@ -50,27 +80,27 @@ class Handler(BaseCallbackHandler):
     ) -> None:
         name = str(serialized.get("id"))
         if name not in self._classes:
-            seam.install()
+            self.install()
             self._classes.add(name)
         ticket = Ticket(self, messages[0], metadata or {}, run_id)
         ticket.model_class = serialized.get("id", ["?"])[-1]
-        ticket.arm()
+        if self.wants(ticket):
+            ticket.arm()
 
     def on_llm_end(self, response: LLMResult, *, run_id: UUID, **kwargs: Any) -> None:
         if (ticket := ticket_of(run_id, self)) and not ticket.close():
-            self._book_unreached(ticket, response)
+            self.book_unreached(ticket, getattr(response.generations[0][0], "message", None))
 
     def on_llm_error(self, error: BaseException, *, run_id: UUID, **kwargs: Any) -> None:
         if ticket := ticket_of(run_id, self):
             ticket.close()
 
-    def _book_unreached(self, ticket: Ticket, response: LLMResult) -> None:
+    def book_unreached(self, ticket: Ticket, message: BaseMessage | None) -> None:
         """Price what LangChain reports of a call whose request never passed through our hands."""
         engine, metadata = self.engine, ticket.metadata
-        message = getattr(response.generations[0][0], "message", None)
         counts = getattr(message, "usage_metadata", None)
-        if counts and counts.get("total_cost") == 0:
-            return  # LangChain's own response cache answered
+        if engine.settings.mode == "off" or (counts and counts.get("total_cost") == 0):
+            return  # no cost means that LangChain's own response cache answered
         engine.notices.warn(
             ticket.model_class,
             "langcache cannot reach the requests of %s: it is not a supported class, or a private "

@@ -13,6 +13,7 @@ class LangCacheMiddleware(AgentMiddleware[Any, Any, Any]):
     """Covers the agent's model calls, and those that its tools and sub-agents make.
 
     Markers are placed as the request leaves, so its position in the list does not matter.
+    Only the agent's own calls are compacted.
     """
 
     def __init__(self, handler: Handler) -> None:
@@ -20,12 +21,17 @@ class LangCacheMiddleware(AgentMiddleware[Any, Any, Any]):
         self._handler = handler
 
     def wrap_model_call(self, request: Any, handler: Callable[[Any], Any]) -> Any:
-        with setting(AMBIENT, self._handler):
+        with setting(AMBIENT, self._handler.ambient()):
             return handler(request)
 
     async def awrap_model_call(self, request: Any, handler: Callable[[Any], Awaitable[Any]]) -> Any:
-        with setting(AMBIENT, self._handler):
+        with setting(AMBIENT, self._handler.ambient()):
             return await handler(request)
 
-    wrap_tool_call = wrap_model_call
-    awrap_tool_call = awrap_model_call
+    def wrap_tool_call(self, request: Any, handler: Callable[[Any], Any]) -> Any:
+        with setting(AMBIENT, self._handler.plain.ambient()):
+            return handler(request)
+
+    async def awrap_tool_call(self, request: Any, handler: Callable[[Any], Awaitable[Any]]) -> Any:
+        with setting(AMBIENT, self._handler.plain.ambient()):
+            return await handler(request)

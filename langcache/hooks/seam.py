@@ -10,12 +10,11 @@ from typing import Any
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import BaseMessage
 from langchain_core.outputs import ChatGenerationChunk
-from langchain_core.runnables.config import var_child_runnable_config
 
 from langcache.engine.flight import Flight
 from langcache.hooks import foreign
 from langcache.hooks.stepping import astepped, stepped
-from langcache.hooks.tickets import Ticket, claim
+from langcache.hooks.tickets import Ticket, claim, inherited
 from langcache.hooks.wires import FLIGHT, INTEGRATIONS, Integration
 
 Messages = list[BaseMessage]
@@ -27,15 +26,20 @@ _installing = threading.Lock()
 def install() -> None:
     """Patch each supported class that has been imported, once."""
     with _installing:
-        classes: list[type] = [BaseChatModel]
-        for cls in classes:
-            classes += cls.__subclasses__()
+        for cls in model_classes():
             if (integration := integration_of(cls)) and _install_wire(*integration[:2]):
                 for name, shim in _SHIMS.items():
                     method = vars(cls).get(name)
                     if method and not hasattr(method, "langcache_shim"):
                         setattr(cls, name, wraps(method)(shim(method)))
                         getattr(cls, name).langcache_shim = True
+
+
+def model_classes() -> list[type]:
+    classes: list[type] = [*BaseChatModel.__subclasses__()]
+    for cls in classes:
+        classes += cls.__subclasses__()
+    return classes
 
 
 def integration_of(cls: type) -> Integration | None:
@@ -57,18 +61,8 @@ def _install_wire(wire: str, sdk: str) -> bool:
 def _ticket_for(messages: Sequence[BaseMessage]) -> Ticket | None:
     if (flight := FLIGHT.get()) and flight.attempt is None:
         return None  # a call of `super()`, or of a model that this one delegates to
-    return claim(messages) or _inherited_ticket(messages)
-
-
-def _inherited_ticket(messages: Sequence[BaseMessage]) -> Ticket | None:
-    """A call that passes callbacks of its own drops those of the run around it, and so ours."""
-    config = var_child_runnable_config.get()
-    if not config or FLIGHT.get():
-        return None
-    for handler in getattr(config.get("callbacks"), "inheritable_handlers", ()):
-        if hasattr(handler, "precedence") and not handler.ignore_chat_model:
-            return Ticket(handler, messages, config.get("metadata") or {})
-    return None
+    ticket = claim(messages) or (None if flight else inherited(messages))
+    return ticket if ticket and ticket.handler.engine.settings.mode != "off" else None
 
 
 def _take_off(

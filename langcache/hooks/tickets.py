@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from uuid import UUID
 
 from langchain_core.messages import BaseMessage
+from langchain_core.runnables.config import var_child_runnable_config
 
 from langcache.engine.flight import Flight
 from langcache.engine.requests import Intent, Origin
@@ -51,6 +52,11 @@ class Ticket:
         # LangChain copies some messages for tracing, but only shallowly.
         self._last = messages[-1].additional_kwargs if messages else None
 
+    @property
+    def is_conversation(self) -> bool:
+        """Unlike a call that middleware makes on the side, to select tools or to summarize."""
+        return self.intent.kind != "summary" and "lc_source" not in self.metadata
+
     def arm(self) -> None:
         _TICKETS.set((*[ticket for ticket in _TICKETS.get() if ticket.run_id], self))
 
@@ -64,17 +70,29 @@ class Ticket:
         return self.open and len(messages) == self._length and last is self._last
 
 
-def claim(messages: Sequence[BaseMessage]) -> Ticket | None:
+def peek(messages: Sequence[BaseMessage]) -> Ticket | None:
     """The ticket for these very messages. Of several handlers on one run, one takes the call."""
     tickets = [ticket for ticket in _TICKETS.get() if ticket.covers(messages)]
-    if not tickets:
-        return None
     run = [ticket for ticket in reversed(tickets) if ticket.run_id == tickets[-1].run_id]
-    for ticket in tickets:
-        ticket.taken_over = True
-    for ticket in run:
-        ticket.open = False
-    return max(run, key=lambda ticket: ticket.handler.precedence)
+    return max(run, key=lambda ticket: ticket.handler.precedence, default=None)
+
+
+def claim(messages: Sequence[BaseMessage]) -> Ticket | None:
+    """Use up the ticket that `peek` finds, and the others on its run."""
+    if chosen := peek(messages):
+        for ticket in _TICKETS.get():
+            if ticket.covers(messages):
+                ticket.taken_over, ticket.open = True, ticket.run_id != chosen.run_id
+    return chosen
+
+
+def inherited(messages: Sequence[BaseMessage]) -> Ticket | None:
+    """A call that passes callbacks of its own drops those of the run around it, and so ours."""
+    config = var_child_runnable_config.get() or {}
+    handlers = getattr(config.get("callbacks"), "inheritable_handlers", ())
+    ours = [each for each in handlers if hasattr(each, "precedence") and not each.ignore_chat_model]
+    handler = max(ours, key=lambda each: each.precedence, default=None)
+    return handler and Ticket(handler, messages, config.get("metadata") or {})
 
 
 @contextmanager

@@ -47,18 +47,18 @@ def _wrap_model(model: BaseChatModel, handler: Handler) -> BaseChatModel:
 
 def _wrap_function(target: Callable[..., Any], handler: Handler) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
-        with setting(AMBIENT, handler):
+        with setting(AMBIENT, handler.ambient()):
             return target(*args, **kwargs)
 
     async def acall(*args: Any, **kwargs: Any) -> Any:
-        with setting(AMBIENT, handler):
+        with setting(AMBIENT, handler.ambient()):
             return await target(*args, **kwargs)
 
     def generate(*args: Any, **kwargs: Any) -> Iterator[Any]:
-        yield from stepped(AMBIENT, handler, target(*args, **kwargs))
+        yield from stepped(AMBIENT, handler.ambient(), target(*args, **kwargs))
 
     async def agenerate(*args: Any, **kwargs: Any) -> AsyncIterator[Any]:
-        async with aclosing(astepped(AMBIENT, handler, target(*args, **kwargs))) as steps:
+        async with aclosing(astepped(AMBIENT, handler.ambient(), target(*args, **kwargs))) as steps:
             async for step in steps:
                 yield step
 

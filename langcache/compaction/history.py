@@ -1,0 +1,137 @@
+"""A call's messages, and which compaction applies to them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from langchain_core.messages import BaseMessage, SystemMessage
+from msgspec.structs import replace
+
+from langcache.compaction import view
+from langcache.compaction.record import (
+    COUNT,
+    RECORD,
+    UNTOUCHED,
+    Count,
+    Record,
+    digest,
+    digests,
+    read,
+)
+from langcache.engine.hashing import encode
+from langcache.state.texts import Texts
+
+ENTRY_BYTES = 1000
+LENGTHS_KEPT = 64
+
+
+def split(messages: Sequence[BaseMessage]) -> tuple[list[BaseMessage], list[BaseMessage]]:
+    """The leading system messages, which no compaction touches, and the history."""
+    start = 0
+    while start < len(messages) and isinstance(messages[start], SystemMessage):
+        start += 1
+    return list(messages[:start]), list(messages[start:])
+
+
+def footprint(messages: Sequence[BaseMessage]) -> int:
+    """Roughly, in bytes."""
+    contents = (message.content for message in messages)
+    text = sum(len(each if isinstance(each, str) else encode(each)) for each in contents)
+    return text + ENTRY_BYTES * len(messages)
+
+
+@dataclass
+class Spare:
+    """This process's copy of a record, for when no reply carries it into the thread."""
+
+    record: Record
+    sent: bool = False
+    avoided_usd: float = 0.0
+    """By summarizing during a pause, if the conversation returns."""
+
+
+class History:
+    def __init__(
+        self, messages: Sequence[BaseMessage], model: str | None, texts: Texts, scope: object
+    ) -> None:
+        """Spare records go in `texts`, and are shared only within `scope`.
+
+        `model` is the name of the one being called, or `None` if thinking must stay whatever it is.
+        """
+        self.system, self.messages = split(messages)
+        self._model, self._texts, self._scope = model, texts, scope
+        backwards = range(len(self.messages) - 1, -1, -1)
+        self.last_reply = next((i for i in backwards if self.messages[i].type in view.REPLIES), -1)
+        self.record = UNTOUCHED
+        self.spare: Spare | None = None
+        """Set while the record is not yet in the history."""
+        self._resolve()
+
+    def count(self) -> Count | None:
+        """Of the prompt before the latest reply, if this view extends it."""
+        if self.spare or self.last_reply < self.record.dropped:
+            return None
+        count = read(self.messages[self.last_reply], COUNT, Count)
+        # That prompt may have ended in a note or two that the thread does not keep.
+        return count if count and 0 <= count.messages - self.last_reply <= 2 else None
+
+    def lead(self) -> list[BaseMessage]:
+        return view.lead(self.messages, self.record)
+
+    def kept(self) -> list[BaseMessage]:
+        return view.kept(self.messages, self.record)
+
+    def change(self, *, awaiting_reply: bool = False, **changes: object) -> Spare:
+        """Compact further. `awaiting_reply` says that these messages have been answered."""
+        record = replace(self.record, **changes)
+        seen = len(self.messages) + 1 if awaiting_reply else self.last_reply + 1
+        replies = [m for m in self.messages[record.dropped :] if m.type in view.REPLIES]
+        authors = {self._model or "", *filter(None, map(view.author, replies))}
+        length = max(record.covers, self.last_reply + 1)
+        hashes = digests(self.messages, [record.covers, length])
+        unsigned = self._model is not None and any(map(view.binds_thinking, authors))
+        self.record = replace(record, hash=hashes[record.covers], seen=seen, unsigned=unsigned)
+        self.spare = Spare(self.record)
+        size = ENTRY_BYTES + 4 * len(record.summary or "")
+        self._texts.put((self._scope, hashes[length]), self.spare, size)
+        index = self._index_key()
+        lengths = [*(self._texts.get(index) or ())[-LENGTHS_KEPT:], (length, seen)]
+        self._texts.put(index, lengths, ENTRY_BYTES + 100 * len(lengths))
+        return self.spare
+
+    def _index_key(self) -> object:
+        return self._scope, "lengths", digest(self.messages[:1])
+
+    def _resolve(self) -> None:
+        messages = self.messages
+        carriers = [i for i, message in enumerate(messages) if RECORD in message.response_metadata]
+        if self._adopt_spare(carriers[-1] if carriers else -1) or not carriers:
+            return
+        if self._adopt_stored(carriers[-1:]):
+            return
+        # The history was edited. Replies since were written to a view that is gone.
+        self._adopt_stored(carriers[:-1])
+        self.change()
+
+    def _adopt_stored(self, carriers: Sequence[int]) -> bool:
+        records = [r for i in carriers if (r := read(self.messages[i], RECORD, Record))]
+        hashes = digests(self.messages, [record.covers for record in records])
+        for record in reversed(records):
+            if hashes.get(record.covers) == record.hash and (record.task or 0) <= record.dropped:
+                self.record = record
+                return True
+        return False
+
+    def _adopt_spare(self, last_carrier: int) -> bool:
+        """Unless a reply since has shown that it was written without it."""
+        known = self._texts.get(self._index_key()) or ()
+        if not (known := [(length, seen) for length, seen in known if seen > last_carrier]):
+            return False
+        backwards = range(self.last_reply, -1, -1)
+        counted = next((i for i in backwards if COUNT in self.messages[i].response_metadata), -1)
+        lengths = [length for length, seen in known if seen > counted]
+        for hashed in reversed(digests(self.messages, lengths).values()):
+            spare = self._texts.get((self._scope, hashed))
+            if spare and max(counted, last_carrier) < spare.record.seen <= len(self.messages):
+                self.record, self.spare = spare.record, spare
+                return True
+        return False

@@ -1,0 +1,104 @@
+"""What a user says about compaction."""
+
+from dataclasses import KW_ONLY, dataclass
+from typing import TYPE_CHECKING, Literal, get_args
+
+from langcache.planning.compaction import KEEP_AT_MOST, Band
+
+if TYPE_CHECKING:
+    from langchain_core.language_models import BaseChatModel
+
+Strategy = Literal["summarize", "clear_tool_results", "trim"]
+
+INSTRUCTION = """\
+Write a summary of the conversation so far. It will replace the messages above, so include all \
+that is needed to carry on: the user's goal and requests, with their constraints; what has been \
+done, found and decided; exact names, paths, identifiers and figures that still matter; and what \
+remains to do. Carry over whatever still matters from any earlier summary. Reply with the summary \
+alone, as plain text, and do not call a tool."""
+
+ASSUMED_WINDOW = 128_000
+TRIGGER_SHARE = 0.75
+"""Of the window. The rest is room for one more step, the summary and the reply."""
+KEEP_SHARE = 0.15
+"""Of the trigger."""
+
+
+@dataclass(frozen=True, eq=False)
+class Compaction:
+    """When and how to shorten what the model sees. The thread keeps its whole history.
+
+    Args:
+        trigger: Compact when the whole prompt reaches this many tokens. By default, three
+            quarters of the model's context window.
+        keep: At least this many tokens of the newest history stay word for word. By default,
+            15% of the lowest threshold.
+        strategy: What becomes of the rest: "summarize", "clear_tool_results" or "trim".
+        early: From this size on, compact before `trigger` where that costs less.
+        instruction: What to ask for when summarizing.
+        model: Writes every summary, in place of the conversation's own model.
+        cold_model: Writes a summary when that costs less, as it may once the cache has lapsed.
+    """
+
+    trigger: int | None = None
+    keep: int | None = None
+    strategy: Strategy = "summarize"
+    _: KW_ONLY
+    early: int | None = None
+    instruction: str = INSTRUCTION
+    model: "BaseChatModel | None" = None
+    cold_model: "BaseChatModel | None" = None
+
+    def __post_init__(self) -> None:
+        if self.strategy not in get_args(Strategy):
+            valid = ", ".join(map(repr, get_args(Strategy)))
+            raise ValueError(f"strategy must be one of {valid}, not {self.strategy!r}.")
+        self._check_sizes()
+        check_instruction(self.instruction)
+        models = [name for name in ("model", "cold_model") if getattr(self, name) is not None]
+        for name in models:
+            check_model(name, getattr(self, name))
+            if self.strategy != "summarize":
+                raise ValueError(f"{name} writes summaries, so it needs strategy='summarize'.")
+        if len(models) > 1:
+            raise ValueError("Give model or cold_model, not both: model writes every summary.")
+
+    def band(self, window: int | None) -> Band:
+        """The thresholds for a model with this context window."""
+        trigger = self.trigger or max(
+            round((window or ASSUMED_WINDOW) * TRIGGER_SHARE),
+            round((self.keep or 0) / KEEP_AT_MOST),
+        )
+        early = min(self.early or trigger, trigger)
+        return Band(early, trigger, round(early * KEEP_SHARE) if self.keep is None else self.keep)
+
+    def _check_sizes(self) -> None:
+        for name, least in ("trigger", 1), ("early", 1), ("keep", 0):
+            value = getattr(self, name)
+            if value is not None and (type(value) is not int or value < least):
+                raise ValueError(
+                    f"{name} must be a whole number of tokens, {least} or more, not {value!r}."
+                )
+        if self.early and self.trigger and self.early > self.trigger:
+            raise ValueError(f"early ({self.early:,}) must not exceed trigger ({self.trigger:,}).")
+        name, lowest = ("early", self.early) if self.early else ("trigger", self.trigger)
+        if lowest and self.keep and self.keep > lowest * KEEP_AT_MOST:
+            raise ValueError(
+                f"keep ({self.keep:,}) is too close to {name} ({lowest:,}), so nearly every call "
+                f"would compact. It can be at most {int(lowest * KEEP_AT_MOST):,}."
+            )
+
+
+def check_instruction(instruction: object) -> None:
+    if not isinstance(instruction, str) or not instruction.strip():
+        raise ValueError(f"instruction must be some text, not {instruction!r}.")
+
+
+def check_model(name: str, model: object) -> None:
+    from langchain_core.language_models import BaseChatModel
+
+    if not isinstance(model, BaseChatModel):
+        raise TypeError(
+            f"{name} must be a chat model, such as init_chat_model() returns for a model's name, "
+            f"not {type(model).__name__}."
+        )

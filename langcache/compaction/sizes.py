@@ -1,0 +1,122 @@
+"""How large a prompt and its messages are, and where it can be cut."""
+
+from bisect import bisect_right
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+from typing import Any
+
+from langchain_core.messages import BaseMessage
+
+from langcache.compaction.view import CLEARED, QUESTIONS, REPLIES, RESULTS, THINKING, clearable
+from langcache.engine.hashing import encode
+from langcache.planning.prompt import CHARS_PER_TOKEN
+
+MEDIA_TOKENS = 1000
+MEDIA = frozenset({"image", "image_url", "file", "document", "audio", "input_audio", "video"})
+CALLS = frozenset({"tool_use", "tool_call", "function_call"})
+STEPS_RECALLED = 8
+SCALE_PRIOR = 500
+"""Tokens. What a provider adds to a short prompt says nothing of how it counts text."""
+
+
+def estimate(message: BaseMessage) -> float:
+    fields = vars(message)
+    content, calls = fields["content"], fields.get("tool_calls")
+    if isinstance(content, str):
+        size = _length(content)
+    else:
+        size = sum(_block_length(block, bool(calls)) for block in content)
+    for call in calls or ():
+        size += len(call["name"]) + len(encode(call["args"]))
+    return size / CHARS_PER_TOKEN
+
+
+def total(messages: Sequence[BaseMessage]) -> float:
+    return sum(map(estimate, messages))
+
+
+def scale_of(tokens: float, estimated: float) -> float:
+    return (tokens + SCALE_PRIOR) / (estimated + SCALE_PRIOR)
+
+
+def _length(text: str) -> int:
+    return len(text) if text.isascii() else len(text.encode(errors="replace"))
+
+
+def _block_length(block: Any, has_calls: bool) -> int:
+    if isinstance(block, str):
+        return _length(block)
+    kind = block.get("type")
+    if isinstance(text := block.get("text"), str):
+        return _length(text)
+    if has_calls and kind in CALLS:
+        return 0
+    if kind in THINKING:
+        return len(str(block.get("thinking") or block.get("reasoning") or ""))
+    if kind in MEDIA and (block.get("source") or {}).get("type") != "text":
+        return MEDIA_TOKENS * CHARS_PER_TOKEN
+    return len(encode(block))
+
+
+class Sizes:
+    """Of a view, in the provider's tokens. Positions are those of its `kept` messages."""
+
+    def __init__(
+        self,
+        head: float,
+        lead: Sequence[BaseMessage],
+        kept: Sequence[BaseMessage],
+        scale: float,
+        counted: tuple[int, int] | None,
+    ) -> None:
+        """`counted` is the position of a reply, and the size of the prompt that it answered."""
+        self._kept = kept
+        self._before = list(accumulate(map(estimate, kept), initial=0.0))
+        opening = total(lead)
+        self.estimate = head + opening + self._before[-1]
+        self.tokens = round(self.estimate * scale)
+        if counted:
+            position, tokens = counted
+            scale = scale_of(tokens, head + opening + self._before[position])
+            self.tokens = round(tokens + (self._before[-1] - self._before[position]) * scale)
+        self.scale, self.lead = scale, round(opening * scale)
+        self.head = max(0, self.tokens - self.lead - self.between(0, len(kept)))
+
+    def between(self, start: int, end: int) -> int:
+        return round((self._before[end] - self._before[start]) * self.scale)
+
+    def boundaries(self) -> list[int]:
+        """Where the messages can be parted without separating a tool call from its result."""
+        kept, found, owed = self._kept, [], False
+        for index in range(len(kept) - 1, 0, -1):
+            message = kept[index]
+            if message.type in REPLIES:
+                if kept[index - 1].type not in REPLIES:  # a paused turn comes in several
+                    found.append(index)
+                    owed = False
+            elif is_result(message):
+                owed = True
+            elif message.type in QUESTIONS and not owed:
+                found.append(index)
+        return found[::-1]
+
+    def cut(self, keep: float) -> int:
+        """The latest boundary that leaves `keep` tokens after it, or else 0."""
+        latest = bisect_right(self._before, self._before[-1] - keep / self.scale) - 1
+        return max((index for index in self.boundaries() if index <= latest), default=0)
+
+    def clearable(self, end: int) -> int:
+        results = [m for m in self._kept[:end] if m.type in RESULTS and clearable(m)]
+        return round((total(results) - len(results) * len(CLEARED) / CHARS_PER_TOKEN) * self.scale)
+
+    def steps(self) -> list[int]:
+        replies = [index for index, message in enumerate(self._kept) if message.type in REPLIES]
+        marks = [*replies[-STEPS_RECALLED:], len(self._kept)]
+        return [self.between(start, end) for start, end in pairwise(marks)]
+
+
+def is_result(message: BaseMessage) -> bool:
+    if message.type in RESULTS or message.type == "function":
+        return True
+    blocks = () if isinstance(message.content, str) else message.content
+    return any(isinstance(b, dict) and b.get("type") == "tool_result" for b in blocks)
