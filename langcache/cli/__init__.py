@@ -2,6 +2,7 @@
 
 import click
 
+from langcache.cli.demo import demo
 from langcache.cli.estimate import estimate
 from langcache.cli.replay import replay
 from langcache.cli.report import report
@@ -13,5 +14,5 @@ def main() -> None:
     """See what prompt caching costs and saves."""
 
 
-for command in (estimate, replay, report):
+for command in (demo, estimate, replay, report):
     main.add_command(command)

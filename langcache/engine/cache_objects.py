@@ -18,7 +18,7 @@ from msgspec.structs import replace
 from xxhash import xxh3_128_digest
 
 from langcache.clock import Timer
-from langcache.engine.bookkeeping import new_call, status_of
+from langcache.engine.bookkeeping import new_call
 from langcache.engine.engine import Engine
 from langcache.engine.flight import Flight
 from langcache.engine.hashing import encode
@@ -32,6 +32,7 @@ from langcache.planning.storage import Demand
 from langcache.planning.usage import Usage
 from langcache.providers import gemini
 from langcache.providers.base import Json, without
+from langcache.providers.failures import status_of
 
 HEAD = ("systemInstruction", "tools", "toolConfig")
 MARGIN_S = 30
@@ -50,13 +51,15 @@ class Stored:
     url: str
     tokens: int
     api: Api
+    owner: object
+    """The chat model, which closes its client when it is collected."""
     record: Call
     """What its entries in the ledger have in common."""
     rate: float
     booked_until: float
     expires: float
     wanted_until: float
-    forgone: int = 0
+    forgone: float = 0.0
     timer: Timer | None = None
 
 
@@ -187,7 +190,7 @@ class Visit:
 
     def shortened(self) -> Json | None:
         """The request with an object in place of what that holds."""
-        if self._used is None or not (stored := self._objects.held.get(self._keys[self._used])):
+        if (stored := self._held()) is None:
             return None
         self._stored = stored
         stored.wanted_until = max(stored.wanted_until, self._now + self._hold())
@@ -220,7 +223,9 @@ class Visit:
             if self._known is not None and self._demand:
                 self._weigh_object(self._demand)
                 demand = objects.demands.get(keys[self._known], self._demand)
-                demand = demand.repeated(max(now, demand.last), usage.read or 0)
+                demand = demand.repeated(
+                    max(now, demand.last), usage.read or 0, self._used is not None
+                )
                 objects.demands[keys[self._known]] = demand
             for count in {0, min(1, last), last - 1, last}:
                 if keys[count] not in objects.demands:
@@ -231,13 +236,15 @@ class Visit:
                     )
 
     def _weigh_object(self, demand: Demand) -> None:
-        if self._used is None or not (stored := self._objects.held.get(self._keys[self._used])):
+        if (stored := self._held()) is None:
             return
-        soon = self._now - demand.last < gemini.IMPLICIT_S
-        repeated = max(demand.tokens, stored.tokens)
-        stored.forgone = storage.forgone(stored.forgone, stored.tokens, repeated, soon)
+        stored.forgone = storage.forgone(stored.forgone, stored.tokens, demand, self._now)
         if stored.forgone > stored.tokens:
-            self._objects.retire(self._keys[self._used], stored)
+            for key in self._objects.held.keys() & self._keys:  # a shorter one would do worse
+                self._objects.retire(key, self._objects.held[key])
+
+    def _held(self) -> Stored | None:
+        return None if self._used is None else self._objects.held.get(self._keys[self._used])
 
     def _usable(self, count: int) -> bool:
         stored = self._objects.held.get(self._keys[count])
@@ -248,6 +255,7 @@ class Visit:
         if demand is None or count is None or self._rates is None or not self._rate:
             return False
         key, following = self._keys[count], self._body["contents"][count]
+        stored = held.tokens if (held := self._held()) else 0
         if (
             key in objects.held
             or key in objects.creating
@@ -256,7 +264,7 @@ class Visit:
             or self._flight.intent.kind != "call"
             or demand.tokens < self._dialect.rules.min_tokens
             or any("functionResponse" in part for part in following.get("parts", ()))
-            or not storage.worth_storing(demand, self._now, self._rates, self._rate)
+            or not storage.worth_storing(demand, self._now, stored, self._rates, self._rate)
         ):
             return False
         objects.creating.add(key)
@@ -279,12 +287,13 @@ class Visit:
         objects.ledger.price(call, Usage(tokens, read=0, written=tokens), self._dialect.price_list)
         objects.ledger.add(call)
         with objects.lock:
-            objects.demands[self._keys[count]] = self._demand._replace(tokens=tokens, unread=0.0)
+            objects.demands[self._keys[count]] = self._demand._replace(tokens=tokens)
         return Stored(
             name=made["name"],
             url=f"{root}/{made['name']}",
             tokens=tokens,
             api=self._api,
+            owner=self._flight.model,
             record=self._record(),
             rate=self._rate,
             booked_until=now,

@@ -16,13 +16,16 @@ def markers_pay(
     *,
     warm_tokens: int,
     repeated_tokens: int,
+    own_chance: float = 0.0,
+    goes_on: float = 0.0,
     rules: Rules,
     rates: Rates,
 ) -> bool:
     """Whether `marks` cost less than none, over this request and the later ones that read it.
 
     `warm_tokens` are held under a marker, and `repeated_tokens` were sent lately. Neither cache
-    is taken to read what the other wrote, so a conversation seldom changes over.
+    is taken to read what the other wrote, so a conversation seldom changes over. `own_chance`
+    is that this conversation returns in time, and `goes_on` that any turn here has a next one.
     """
     if rules.unmarked_read is None or not marks:
         return True
@@ -35,7 +38,9 @@ def markers_pay(
     starts = [0, *(candidate.tokens for candidate in candidates)]
     for candidate, start in reversed(list(zip(candidates, starts, strict=False))):
         chance = max(chance, candidate.chance)
-        reads = chance / max(1 - chance, 1 / MOST_READS)
+        own = min(chance, own_chance)
+        others = (chance - own) / (1 - own) if own < 1 else 0.0
+        reads = _reads(own, goes_on) + _reads(others, others)
         tokens = candidate.tokens - start
         if candidate.place > end:
             saving -= tokens * reads * (rates.input - unmarked_read)
@@ -44,3 +49,7 @@ def markers_pay(
             saving += tokens * reads * (unmarked_read - rates.read)
             saving -= written * (rates.write(marks[end]) - rates.input)
     return saving > 0
+
+
+def _reads(first: float, each_further: float) -> float:
+    return first / max(1 - each_further, 1 / MOST_READS)

@@ -5,9 +5,21 @@ from typing import NamedTuple
 from langcache.planning.costs import Rates
 from langcache.planning.rules import HOUR
 
+IMPLICIT_S = 180
+"""How long the free cache lasts. None is promised; OpenRouter has seen three to five minutes."""
 MEMORY = 4
-"""Means follow about this many of the latest requests."""
+"""Gaps and growth follow about this many of the latest requests."""
+ASSUMED_HITS = 2
+"""A quick repeat is taken to have hit this often, so that one lost hit proves nothing."""
 GAPS_HELD, SHORTEST_HOLD_S = 3, 120
+
+
+class Repeats(NamedTuple):
+    count: int = 0
+    observed: int = 0
+    """Those that show how the free cache does: an object turns it off."""
+    missed: float = 0.0
+    """The sum of the shares that it failed to read."""
 
 
 class Demand(NamedTuple):
@@ -15,20 +27,35 @@ class Demand(NamedTuple):
 
     tokens: int
     last: float
-    repeats: int = 0
+    quick: Repeats = Repeats(observed=ASSUMED_HITS)
+    late: Repeats = Repeats()
     gap: float = 0.0
-    """Seconds between requests, on average."""
-    unread: float = 0.0
-    """Tokens that a request repeats and yet pays for in full, on average."""
+    growth: float = 0.0
+    """How much longer the repeated prefix gets with each request."""
+    repeated_tokens: int = 0
+    from_object: bool = False
+    """The latest request used one, and so left nothing in the free cache."""
 
-    def repeated(self, now: float, read: int) -> "Demand":
-        weight = 1 / min(self.repeats + 1, MEMORY)
+    def is_quick(self, now: float) -> bool:
+        return now - self.last < IMPLICIT_S
+
+    def repeated(self, now: float, read: int, from_object: bool) -> "Demand":
+        quick = self.is_quick(now)
+        count, observed, missed = self.quick if quick else self.late
+        if self.tokens and not from_object and not (quick and self.from_object):
+            observed, missed = observed + 1, missed + max(0.0, 1 - read / self.tokens)
+        repeats = Repeats(count + 1, observed, missed)
+        weight = 1 / min(self.quick.count + self.late.count + 1, MEMORY)
+        grown = max(0, self.tokens - self.repeated_tokens) if self.repeated_tokens else 0
         return Demand(
             self.tokens,
             now,
-            self.repeats + 1,
+            repeats if quick else self.quick,
+            self.late if quick else repeats,
             self.gap + weight * (now - self.last - self.gap),
-            self.unread + weight * (max(0, self.tokens - read) - self.unread),
+            self.growth + weight * (grown - self.growth),
+            self.tokens,
+            from_object,
         )
 
 
@@ -37,22 +64,31 @@ def hold_time(gap: float, rates: Rates, storage: float) -> float:
     return min(max(GAPS_HELD * gap, SHORTEST_HOLD_S), rates.input / storage, HOUR)
 
 
-def worth_storing(demand: Demand, now: float, rates: Rates, storage: float) -> bool:
-    """`storage` is the price of a token for a second.
+def worth_storing(demand: Demand, now: float, stored: int, rates: Rates, storage: float) -> bool:
+    """`stored` tokens are in an object already, and `storage` is the price of a token a second.
 
     A prefix is expected to come as many times more as it has come so far, this time included.
     """
+    repeats = demand.quick if demand.is_quick(now) else demand.late
     gap = max(demand.gap, now - demand.last)
     hold = hold_time(gap, rates, storage)
-    if not demand.repeats or gap >= hold:
+    if not repeats.missed or gap >= hold:
         return False
-    saving = demand.unread * (rates.input - rates.read) - demand.tokens * storage * gap
-    return (demand.repeats + 1) * saving > demand.tokens * (rates.input + storage * hold)
+    requests = repeats.count + 1.0
+    if stored and demand.growth:  # the new object will be outgrown in its turn
+        requests = min(requests, max(1, (demand.tokens - stored) / demand.growth / 2))
+    hit_share = 1 - repeats.missed / repeats.observed
+    read_anyway = max(stored, hit_share * (demand.tokens + demand.growth * requests / 2))
+    saving = (demand.tokens - read_anyway) * (rates.input - rates.read)
+    saving -= (demand.tokens - stored) * storage * gap
+    return requests * saving > demand.tokens * (rates.input + storage * hold)
 
 
-def forgone(so_far: int, stored: int, repeated: int, implicit_would_hit: bool) -> int:
+def forgone(so_far: float, stored: int, demand: Demand, now: float) -> float:
     """The tokens lost because an object turns the free cache off for all that follows it.
 
     Going back costs one miss of the object's size, so it pays once this is larger than that.
     """
-    return so_far + repeated - stored if implicit_would_hit else max(0, so_far - stored)
+    repeats = demand.quick if demand.is_quick(now) else demand.late
+    hit_share = 1 - repeats.missed / repeats.observed if repeats.observed else 0.0
+    return max(0.0, so_far + hit_share * demand.tokens - stored)

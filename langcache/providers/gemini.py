@@ -11,6 +11,7 @@ from langcache.planning.costs import Rates
 from langcache.planning.order import in_order
 from langcache.planning.prompt import Role
 from langcache.planning.rules import Rules
+from langcache.planning.storage import IMPLICIT_S
 from langcache.planning.usage import Usage
 from langcache.providers.base import (
     MEDIA_TOKENS,
@@ -30,7 +31,6 @@ from langcache.providers.base import (
 )
 from langcache.providers.chat import FEWEST_OUTPUT_TOKENS, Chat
 
-IMPLICIT_S = 180  # none is promised; OpenRouter has seen three to five minutes
 _FUNCTIONS = "functionDeclarations"
 # The counts that have a price of their own, under genai-prices' names.
 _MODALITIES = {

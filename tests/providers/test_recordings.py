@@ -141,7 +141,7 @@ def test_every_usage_body_gives_its_counts_and_the_price_that_genai_prices_gives
         assert min(amount or 0 for amount in bill) >= 0, body
         if bill.total is None or raw.get("iterations"):  # genai-prices leaves those out
             continue
-        body |= {"modelVersion": model.removeprefix("models/")}
+        body |= dict.fromkeys(("model", "modelVersion"), model.rpartition("/")[2])
         extracted = genai_prices.extract_usage(body, provider_id=seller, api_flavor=flavor)
         when = datetime.fromtimestamp(clock.now(), UTC)
         theirs = float(extracted.calc_price(genai_request_timestamp=when).total_price)

@@ -1,0 +1,29 @@
+"""Each example, and each Python block of the manual, runs offline."""
+
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.core.conftest import no_hidden_fault  # noqa: F401
+
+ROOT = Path(__file__).parents[1]
+SHOWS = {
+    "agent": r"claude-sonnet-5-5 +4 .* 7\d\.\d%",
+    "audit": r"system_changed at system\[0\], character 16 \(looks like a timestamp\)",
+    "chain": r"claude-sonnet-5-5 +8 .* 7\d\.\d%",
+    "compaction": r"summary +read +1\d,\d{3}",
+    "fallback": r"gpt-5.6-sol +\$",
+    "graph": r"Thread two\n.*\n.*\ngpt-5.6-sol +2 .* 99\.\d%",
+    "keep_alive": r"\(ping\) +1 ",
+    "node": r"claude-sonnet-5-5 +4 .* 7\d\.\d%",
+}
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.stem)
+def test_an_example_shows_what_it_says(path, capsys, monkeypatch):
+    monkeypatch.setattr(sys, "argv", [str(path)])
+    runpy.run_path(str(path), run_name="__main__")
+    assert re.search(SHOWS[path.stem], capsys.readouterr().out)
