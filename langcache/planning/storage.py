@@ -15,7 +15,7 @@ GAPS_HELD, SHORTEST_HOLD_S = 3, 120
 
 
 class Repeats(NamedTuple):
-    count: int = 0
+    seen: int = 0
     observed: int = 0
     """Those that show how the free cache does: an object turns it off."""
     missed: float = 0.0
@@ -41,11 +41,11 @@ class Demand(NamedTuple):
 
     def repeated(self, now: float, read: int, from_object: bool) -> "Demand":
         quick = self.is_quick(now)
-        count, observed, missed = self.quick if quick else self.late
+        seen, observed, missed = self.quick if quick else self.late
         if self.tokens and not from_object and not (quick and self.from_object):
             observed, missed = observed + 1, missed + max(0.0, 1 - read / self.tokens)
-        repeats = Repeats(count + 1, observed, missed)
-        weight = 1 / min(self.quick.count + self.late.count + 1, MEMORY)
+        repeats = Repeats(seen + 1, observed, missed)
+        weight = 1 / min(self.quick.seen + self.late.seen + 1, MEMORY)
         grown = max(0, self.tokens - self.repeated_tokens) if self.repeated_tokens else 0
         return Demand(
             self.tokens,
@@ -74,7 +74,7 @@ def worth_storing(demand: Demand, now: float, stored: int, rates: Rates, storage
     hold = hold_time(gap, rates, storage)
     if not repeats.missed or gap >= hold:
         return False
-    requests = repeats.count + 1.0
+    requests = repeats.seen + 1.0
     if stored and demand.growth:  # the new object will be outgrown in its turn
         requests = min(requests, max(1, (demand.tokens - stored) / demand.growth / 2))
     hit_share = 1 - repeats.missed / repeats.observed
