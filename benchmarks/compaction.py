@@ -24,7 +24,7 @@ from langchain_core.messages.utils import count_tokens_approximately
 from benchmarks.traffic import print_table, prose, question
 from langcache import Compaction, LangCache
 from langcache.compaction.settings import Strategy
-from langcache.testing import Assumptions, FakeProvider, Reply
+from langcache.testing import FakeProvider, Reply
 
 CLAUDE = "anthropic:claude-sonnet-5-5"
 SUMMARY_TOKENS = 500
@@ -40,8 +40,7 @@ class Run:
 
     def __init__(self, options: argparse.Namespace) -> None:
         self.options, self.rng = options, random.Random(options.seed)
-        # Stock middleware replays thinking that this model would refuse after an edit.
-        self.fake = FakeProvider(latency=STEP_S, assume=Assumptions(any_signature_is_valid=True))
+        self.fake = FakeProvider(latency=STEP_S)
         self.model = self.fake.chat_model(CLAUDE, max_tokens=4096)
         self.cache = LangCache(clock=self.fake.clock)
         self.system = prose(self.rng, self.scaled(4_000))

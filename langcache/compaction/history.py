@@ -13,7 +13,6 @@ from langcache.compaction.record import (
     UNTOUCHED,
     Count,
     Record,
-    digest,
     digests,
     read,
 )
@@ -86,7 +85,8 @@ class History:
         seen = len(self.messages) + 1 if awaiting_reply else self.last_reply + 1
         replies = [m for m in self.messages[record.dropped :] if m.type in view.REPLIES]
         authors = {self._model or "", *filter(None, map(view.author, replies))}
-        length = max(record.covers, self.last_reply + 1)
+        # A spare is found by all that its summary saw, or it might tell of another conversation.
+        length = len(self.messages) if awaiting_reply else max(record.covers, seen)
         hashes = digests(self.messages, [record.covers, length])
         unsigned = self._model is not None and any(map(view.binds_thinking, authors))
         self.record = replace(record, hash=hashes[record.covers], seen=seen, unsigned=unsigned)
@@ -99,7 +99,7 @@ class History:
         return self.spare
 
     def _index_key(self) -> object:
-        return self._scope, "lengths", digest(self.messages[:1])
+        return self._scope, "lengths", *(hash(message.text) for message in self.messages[:1])
 
     def _resolve(self) -> None:
         messages = self.messages

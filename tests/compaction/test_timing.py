@@ -54,8 +54,7 @@ def test_a_cheaper_model_writes_it_when_the_cache_is_cold(fake, cache, model, pa
     assert [writer in r.model for r in summaries(fake)] == [True]
 
 
-@pytest.mark.parametrize("keep_alive", [False, True])
-def test_a_pause_ends_in_a_summary_only_with_keep_alive(fake, model, keep_alive):
+def long_pause(fake, model, keep_alive):
     cache = LangCache(clock=fake.clock, keep_alive=keep_alive, ttl="5m")
     send = cache.wrap(model, compact=Compaction(200_000, 2_000, early=50_000)).invoke
     for tokens in range(1000, 1004):  # conversations here come back after nearly two hours
@@ -63,6 +62,22 @@ def test_a_pause_ends_in_a_summary_only_with_keep_alive(fake, model, keep_alive)
     history = chat(send, 3, tokens=20_000)
 
     fake.clock.advance(6_600)
+    return cache, send, history
+
+
+def test_a_summary_from_a_pause_serves_no_other_branch(fake, model):
+    _, send, history = long_pause(fake, model, keep_alive=True)
+    assert summaries(fake)
+    history[-2].content += " Or rather not."
+
+    chat(send, 1, history)
+
+    assert len(summaries(fake)) == 2
+
+
+@pytest.mark.parametrize("keep_alive", [False, True])
+def test_a_pause_ends_in_a_summary_only_with_keep_alive(fake, model, keep_alive):
+    cache, send, history = long_pause(fake, model, keep_alive)
     in_pause = summaries(fake)
     chat(send, 2, history)
 
