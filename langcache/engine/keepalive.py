@@ -18,7 +18,7 @@ from langcache.planning.compaction import before_lapse
 from langcache.planning.costs import Rates
 from langcache.planning.lifetime import PING_MARGIN, ping_due, plan_pings, return_chance
 from langcache.providers.base import CannotWarmError, Json
-from langcache.state.records import DAY, Conversation, Prefix
+from langcache.state.records import DAY, Conversation, Entry, Prefix
 from langcache.state.texts import LIFETIME_S, Texts
 
 if TYPE_CHECKING:
@@ -71,7 +71,7 @@ class KeepAlive:
         self,
         plan: "Plan",
         call: Call,
-        entry: tuple[bytes, Prefix] | None,
+        entry: Entry | None,
         body: Json,
         request: Request,
         model: Any,
@@ -95,16 +95,16 @@ class KeepAlive:
             message = "Keep-alive skips %s: %s."
             self._engine.notices.warn((call.model, str(why)), message, call.model, why)
             return
-        tokens = max(plan.conversation.input_tokens, entry[1].tokens)
+        tokens = max(plan.conversation.input_tokens, entry.prefix.tokens)
         output = survey.route.dialect.warming_output
         series = Series(
             conversation=plan.conversation,
             origin=survey.reading.origin,
             route=survey.route,
-            key=entry[0],
-            entry=entry[1],
+            key=entry.key,
+            entry=entry.prefix,
             rates=rates,
-            ping_usd=rates.prompt_cost(tokens, entry[1].tokens, 0) + output * rates.output,
+            ping_usd=rates.prompt_cost(tokens, entry.prefix.tokens, 0) + output * rates.output,
             body=encode(warming),  # a snapshot: the caller may edit what the body refers to
             resend=resend,
             rate_limiter=getattr(model, "rate_limiter", None),
