@@ -233,3 +233,12 @@ def test_a_model_named_in_the_call_is_only_for_the_primary(fake, cache):
     model = cache.fallback(Broken(error=ConnectionError()), route(fake, "chat"))
     model.invoke("Hello.", model="claude-haiku-4-5")
     assert [request.model for request in fake.requests] == ["gpt-5.6-sol"]
+
+
+def test_giving_up_streaming_covers_a_cut_at_any_point(fake, pair):
+    model = pair()
+    model.disable_streaming = True
+    fake.respond = lambda request: ANSWER
+    fake.fail(Fault(cut_after=-4), times=1)
+    steps = create_agent(model).stream({"messages": ["Hello."]}, stream_mode="messages")
+    assert [message.text for message, _ in steps] == [ANSWER]
