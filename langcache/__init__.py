@@ -4,16 +4,28 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from langcache.builder import build_prompt
     from langcache.cache import LangCache
     from langcache.compaction.settings import Compaction
-    from langcache.builder import build_prompt
+    from langcache.compaction.summary import CompactionError
     from langcache.ledger.alerts import Alert, AlertThresholds
     from langcache.ledger.prices import Price
     from langcache.ledger.records import Call
     from langcache.ledger.report import Report
     from langcache.planning.misses import Cause, Miss
 
-__all__ = ["Alert", "AlertThresholds", "Call", "Cause", "Compaction", "build_prompt", "LangCache", "Miss", "Price", "Report"]
+__all__ = [
+    "Alert",
+    "AlertThresholds",
+    "Call",
+    "Cause",
+    "Compaction",
+    "LangCache",
+    "Miss",
+    "Price",
+    "Report",
+    "build_prompt",
+]
 
 # Imported on first use, so that the command line starts without LangChain.
 _HOMES = {
@@ -22,6 +34,7 @@ _HOMES = {
     "Call": "ledger.records",
     "Cause": "planning.misses",
     "Compaction": "compaction.settings",
+    "CompactionError": "compaction.summary",
     "LangCache": "cache",
     "Miss": "planning.misses",
     "Price": "ledger.prices",

@@ -57,8 +57,7 @@ class SystemClock:
         self._slots = threading.Semaphore(CONCURRENT_TIMERS)
         self._thread: threading.Thread | None = None
 
-    def now(self) -> float:
-        return time.time()
+    now = staticmethod(time.time)
 
     def sleep(self, seconds: float) -> None:
         time.sleep(seconds)

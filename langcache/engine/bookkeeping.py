@@ -6,6 +6,7 @@ from langcache.engine.requests import Origin
 from langcache.ledger.records import Call, Kind
 from langcache.planning.usage import Usage
 from langcache.providers.base import Dialect
+from langcache.providers.failures import status_of
 
 if TYPE_CHECKING:
     from langcache.engine.engine import Engine
@@ -38,15 +39,3 @@ def book(
         other = new_call(call.kind, dialect, Origin(call.thread, call.node), call.at)
         other.model, other.reason = model, f"run by the provider for {call.model}"
         book(engine, dialect, other, used, None)
-
-
-def status_of(error: BaseException) -> int | None:
-    """The HTTP status behind an SDK's error."""
-    for cause in error, error.__cause__:
-        response = getattr(cause, "response", None)
-        if isinstance(response, dict):  # botocore
-            return response.get("ResponseMetadata", {}).get("HTTPStatusCode")  # type: ignore[no-any-return]
-        for name in "status_code", "code":
-            if isinstance(status := getattr(cause, name, None), int):
-                return status
-    return None

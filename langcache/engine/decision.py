@@ -7,6 +7,7 @@ from langcache.engine.requests import Intent
 from langcache.engine.survey import Survey
 from langcache.planning import reuse
 from langcache.planning.costs import Rates
+from langcache.planning.exclusion import markers_pay
 from langcache.planning.lanes import Lanes
 from langcache.planning.lifetime import Lifetime, choose_lifetime
 from langcache.planning.pauses import Rhythm
@@ -20,6 +21,10 @@ if TYPE_CHECKING:
 
 LIKELY, UNLIKELY = 0.9, 0.02
 """That a layer is shared, before any evidence: likely for a head, not for a user's first words."""
+SLACK = 1.02
+"""Prompts after the same number of steps differ a little in size."""
+SMALL_HEAD = 0.25
+"""As a share of the prompt."""
 
 
 class Decision:
@@ -41,7 +46,7 @@ class Decision:
         asked = route.dialect.request_ttl(survey.reading.body)
         self.ttls = self._lifetimes(asked)
         self.rhythm = self._resume() if self.is_turn else None
-        self.lifetime = self._lifetime()
+        self.lifetime = self._lifetime(survey.warm)
         self.marks = self._marks() if engine.optimizes else self._as_sent(asked)
         self.lane = self._lane() if route.dialect.keyed and engine.optimizes else None
         self.noted = self._note_prefixes() if self.is_turn else []
@@ -94,11 +99,11 @@ class Decision:
             return previous.rhythm.turn
         return previous.rhythm.turn + max(1, survey.prompt.turn - previous.turn)
 
-    def _lifetime(self) -> Lifetime:
+    def _lifetime(self, warm: Place | None) -> Lifetime:
         survey, site, short = self._survey, self._survey.site, self.ttls[0]
         if self._intent.kind == "prewarm":
             return Lifetime(short, 1.0, "written ahead of traffic")
-        doomed = site.overflows > 1 and survey.prompt.tokens > site.ceiling
+        doomed = site.overflows > 1 and survey.prompt.tokens > site.ceiling * SLACK
         if self.rhythm is None or self._intent.last_use or doomed:
             return Lifetime(short, 0.0, "this history is about to be dropped")
         return choose_lifetime(
@@ -107,13 +112,15 @@ class Decision:
             self._rates,
             self.ttls,
             tokens=survey.tokens,
-            read_tokens=survey.warm_tokens,
-            warm_ttl=survey.seen[survey.warm].ttl if survey.warm else None,
+            read_tokens=survey.warm_tokens if warm else 0,
+            warm_ttl=survey.seen[warm].ttl if warm else None,
             keep_alive=self._engine.keep_alive is not None,
             now=survey.now,
         )
 
     def _marks(self) -> dict[Place, int]:
+        if marks := self._fresh_start():
+            return marks
         survey, warm = self._survey, None
         if survey.warm:
             entry = survey.seen[survey.warm]
@@ -123,15 +130,48 @@ class Decision:
             warm = Candidate(survey.last_turn_end, 0, 1, 1, self.ttls[0])
         if warm and warm.ttl not in self.ttls:
             warm.ttl = self.ttls[0]
-        return place_marks(
+        rules, rates = survey.route.rules, self._rates
+        candidates, inherited = self._candidates(warm), self._inherited()
+        marks = place_marks(
             survey.prompt,
-            self._candidates(warm),
+            candidates,
             warm=warm,
             previous=survey.last_turn_end,
-            inherited=self._inherited(),
-            rules=survey.route.rules,
-            rates=self._rates,
+            inherited=inherited,
+            rules=rules,
+            rates=rates,
         )
+        if rules.unmarked_read is None or inherited or self._intent.kind == "prewarm":
+            return marks
+        lately = [p for p, seen in survey.seen.items() if survey.now - seen.sent_at <= self.ttls[0]]
+        pays = markers_pay(
+            marks,
+            candidates,
+            warm_tokens=survey.warm_tokens,
+            own_chance=self.lifetime.chance,
+            goes_on=survey.site.pauses.outlook().kept_by(self.ttls[0]),
+            repeated_tokens=survey.tokens_at(max(lately)) if lately else 0,
+            rules=rules,
+            rates=rates,
+        )
+        return marks if pays else {}
+
+    def _fresh_start(self) -> dict[Place, int]:
+        """Pass over a head that others keep warm for minutes, to get the hour for a long history.
+
+        A write is not known to outlive the entry that it builds on.
+        """
+        survey, prompt, long = self._survey, self._survey.prompt, self.ttls[-1]
+        warm, end = survey.warm, survey.end
+        if not (warm and end and survey.outcome == reuse.INTACT and survey.seen[warm].ttl < long):
+            return {}
+        small = warm[0] < prompt.history_start and survey.warm_tokens < survey.tokens * SMALL_HEAD
+        if not small or prompt.distance(warm, end) < survey.route.rules.lookback:
+            return {}
+        if (lifetime := self._lifetime(None)).ttl < long or self._inherited():
+            return {}
+        self.lifetime, survey.warm, survey.warm_tokens = lifetime, None, 0
+        return {end: long}
 
     def _candidates(self, warm: Candidate | None) -> list[Candidate]:
         survey, prompt, lifetime = self._survey, self._survey.prompt, self.lifetime
@@ -175,29 +215,27 @@ class Decision:
         survey, ttls = self._survey, self.ttls
         if (layer := survey.layers.get(place)) is None:
             return 0.0, ttls[0]
-        if not self.is_turn:
-            return UNLIKELY, ttls[0]
+        if survey.steady or not self.is_turn:
+            return LIKELY if survey.steady else UNLIKELY, ttls[0]
         if (repeats := survey.site.repeats.get(layer)) is None:
             prior = UNLIKELY if layer.startswith("opening") else LIKELY
             repeats = survey.site.repeats[layer] = Repeats(prior)
         prefix = survey.seen.get(place)
         gap = survey.now - prefix.sent_at if prefix else None
-        repeats.observe(gap, ttls, replaced=survey.outcome == reuse.HEAD_LOST)
+        replaced = survey.outcome == reuse.HEAD_LOST or survey.site.stamped
+        repeats.observe(gap, ttls, replaced=replaced)
         chance, ttl = repeats.outlook(self._rates, ttls)
         return max(chance, reuse.REPEATED if gap is not None and gap <= ttl else 0.0), ttl
 
     def _inherited(self) -> dict[Place, int]:
         """The caller's markers, each moved back to a block that can take it."""
         prompt, inherited = self._survey.prompt, dict[Place, int]()
-        refused = "ttl" in self._survey.route.refused(self._survey.now)
         for _, section, start in prompt.sections():
             for index, ttl in section.markers.items():
                 # The marker that ends a list of tools belongs at its end, in any order.
                 moved = section is prompt.tools and section is not self._survey.reading.tools
                 if place := prompt.markable(prompt.system_start - 1 if moved else start + index):
-                    inherited[place] = (
-                        self.ttls[0] if refused else max(ttl, inherited.get(place, 0))
-                    )
+                    inherited[place] = max(ttl, inherited.get(place, 0))
         return inherited
 
     def _as_sent(self, asked: int | None) -> dict[Place, int]:
@@ -220,12 +258,13 @@ class Decision:
     def _note_prefixes(self) -> list[bytes]:
         """Record what is sent, written or not: it is the evidence for writing it next time."""
         survey, table, noted = self._survey, self._engine.memory.prefixes, []
-        for place in {*survey.layers, survey.end}:
-            if place is None:
-                continue
-            if (prefix := survey.look_up(place)) is None:
-                table.put(survey.keys[place], Prefix(survey.now, survey.tokens_at(place)))
-                noted.append(survey.keys[place])
+        places = [] if survey.steady else list(survey.layers)
+        if survey.end and survey.end not in self.marks and survey.end not in places:
+            places.append(survey.end)
+        for place in places:
+            if prefix := survey.seen.get(place):
+                table.put(survey.key(place), prefix.sent_again(survey.now), prefix.lifetime)
             else:
-                table.put(survey.keys[place], prefix.sent_again(survey.now), prefix.lifetime)
+                table.put(survey.key(place), Prefix(survey.now, survey.tokens_at(place)))
+                noted.append(survey.key(place))
         return noted

@@ -7,7 +7,7 @@ from typing import Any
 from cachetools import LRUCache
 
 from langcache.clock import Clock
-from langcache.engine.fanout import Writers
+from langcache.engine.fanout import Writing
 from langcache.engine.keepalive import KeepAlive
 from langcache.engine.reader import Reader
 from langcache.engine.requests import Request, profile_of
@@ -55,7 +55,8 @@ class Engine:
         self.memory = Memory(store)
         self.texts = Texts(clock)
         self.reader = Reader(digest, self.texts)
-        self.writers = Writers()
+        self.writers: dict[bytes, Writing] = {}
+        """The cold prefixes that this process is writing."""
         self.keep_alive = KeepAlive(self) if settings.keep_alive and self.optimizes else None
         self.on_close: list[Callable[[], object]] = []
         self._routes: LRUCache[tuple[str, ...], Route] = LRUCache(1024)
@@ -71,6 +72,8 @@ class Engine:
                 dialect = dialect_for(endpoint, self.settings.dialects)
                 route = Route(self.digest(repr(identity).encode()), dialect)
                 self._routes[known_as] = route
+            if successor := route.dialect.successor:
+                route = self._routes[known_as] = Route(route.key, successor)
         return route
 
     def close(self) -> None:

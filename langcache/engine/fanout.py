@@ -1,9 +1,16 @@
 """When calls share a cold prefix, one writes it and the others wait to read it."""
 
 import asyncio
-import contextlib
-from collections.abc import Iterable
-from concurrent.futures import Future
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from langcache.engine.survey import Survey
+from langcache.planning.prompt import Place
+from langcache.state.store import Wanted
+
+if TYPE_CHECKING:
+    from langcache.engine.engine import Engine
 
 WORTH_WAITING = 2048
 """Tokens. For fewer, the saving is not worth a user's time."""
@@ -14,38 +21,108 @@ Writing = Future[bool]
 """Settles when the entry can be read, or with false if it never will be."""
 
 
-class Writers:
-    """The prefixes that this process is writing. Take the store's lock first."""
+class Turn:
+    """One request's part in that: the prefixes that it writes, and the one that it waits for."""
 
-    def __init__(self) -> None:
-        self._writing: dict[bytes, Writing] = {}
+    def __init__(self, engine: "Engine", began: float) -> None:
+        self._engine, self._began = engine, began
+        self.patience = engine.settings.fan_out_wait if engine.optimizes else 0.0
+        self.lease: bytes | None = None
+        """The longest cold prefix that other workers may be writing too."""
+        self.leads = True
+        self.awaits: Place | None = None
+        self.writing: Writing | None = None
+        self._writes: list[bytes] = []
+        self._other: Writing | None = None
 
-    def of(self, key: bytes) -> Writing | None:
-        return self._writing.get(key)
+    def nominate(self, survey: Survey) -> None:
+        place = max((p for p, name in survey.layers.items() if "opening" not in name), default=None)
+        if self.patience and place and _worth_it(survey, place):
+            self.lease = survey.key(place)
 
-    def begin(self, keys: Iterable[bytes]) -> Writing:
-        writing = Writing()
-        writing.set_running_or_notify_cancel()  # a waiter that gives up must not cancel it
-        self._writing |= dict.fromkeys(keys, writing)
-        return writing
+    def join(self, survey: Survey, marks: list[Place]) -> None:
+        """Take the store's lock first."""
+        writers = self._engine.writers
+        for place in reversed(marks):
+            if not self.patience or not _worth_it(survey, place):
+                break
+            key = survey.key(place)
+            if key in writers:
+                self.awaits, self._other = place, writers[key]
+                break
+            self._writes.append(key)
+            if key == self.lease and not self.leads:
+                self.awaits = place
+                break
+        if self._writes:
+            self.writing = Writing()
+            writers |= dict.fromkeys(self._writes, self.writing)
 
-    def end(self, keys: Iterable[bytes], writing: Writing, written: bool) -> None:
-        for key in keys:
-            if self._writing.get(key) is writing:
-                del self._writing[key]
-        writing.set_result(written)
+    def wait(self) -> bool:
+        """Whether the awaited entry can now be read."""
+        engine = self._engine
+        if on_event_loop():
+            return False
+        if self._other:
+            with suppress(TimeoutError):
+                return self._outcome(self._other).result(self.patience)
+            return False
+        while self._polls(engine.store.pull(self._wanted(), self.lease, self.patience)):
+            engine.clock.sleep(POLL_S)
+        return self._written_elsewhere()
+
+    async def await_(self) -> bool:
+        engine = self._engine
+        if self._other:
+            with suppress(TimeoutError):
+                outcome = asyncio.wrap_future(self._outcome(self._other))
+                return await asyncio.wait_for(outcome, self.patience)
+            return False
+        while self._polls(await engine.store.apull(self._wanted(), self.lease, self.patience)):
+            await engine.clock.asleep(POLL_S)
+        return self._written_elsewhere()
+
+    def end(self, written: bool) -> None:
+        """Let the calls go that wait for this one."""
+        store, writing = self._engine.store, self.writing
+        if writing:
+            self.writing = None
+            with store.lock:
+                for key in self._writes:
+                    del self._engine.writers[key]
+            writing.set_result(written)
+        if self.lease and self.leads:
+            store.release(self.lease)
+        self.lease = None
+
+    def _outcome(self, other: Writing) -> Writing:
+        """That of the other call, or false at the deadline on our clock."""
+        outcome = Writing()
+
+        def settle(written: bool) -> None:
+            with suppress(InvalidStateError):
+                outcome.set_result(written)
+
+        timer = self._engine.clock.call_at(self._began + self.patience, lambda: settle(False))
+        outcome.add_done_callback(lambda _: timer.cancel())
+        other.add_done_callback(lambda _: settle(other.result()))
+        return outcome
+
+    def _wanted(self) -> Wanted:
+        return {(self._engine.memory.prefixes, self.lease or b""): None}
+
+    def _polls(self, leads: bool) -> bool:
+        self.leads = leads
+        in_time = self._engine.clock.now() + POLL_S <= self._began + self.patience
+        return in_time and not leads and not self._written_elsewhere()
+
+    def _written_elsewhere(self) -> bool:
+        prefix = self._engine.memory.prefixes.get(self.lease or b"")
+        return prefix is not None and prefix.expires > self._engine.clock.now()
 
 
-def wait(writing: Writing, seconds: float) -> bool:
-    with contextlib.suppress(TimeoutError):
-        return writing.result(seconds)
-    return False
-
-
-async def await_(writing: Writing, seconds: float) -> bool:
-    with contextlib.suppress(TimeoutError):
-        return await asyncio.wait_for(asyncio.wrap_future(writing), seconds)
-    return False
+def _worth_it(survey: Survey, place: Place) -> bool:
+    return survey.tokens_at(place) - survey.warm_tokens >= WORTH_WAITING
 
 
 def on_event_loop() -> bool:

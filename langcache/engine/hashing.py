@@ -1,8 +1,10 @@
 """Values to bytes, and bytes to digests."""
 
+from collections.abc import Sequence
 from hashlib import blake2b
 
 import msgspec
+from xxhash import xxh3_64_intdigest
 
 from langcache.planning.prompt import Digest
 
@@ -15,6 +17,15 @@ def _plain(value: object) -> object:
 
 encode = msgspec.json.Encoder(enc_hook=_plain).encode
 encode_sorted = msgspec.json.Encoder(enc_hook=_plain, order="sorted").encode
+_pack = msgspec.msgpack.Encoder(enc_hook=_plain).encode
+
+
+def fingerprints(items: Sequence[object]) -> list[int]:
+    """A hash of each item's exact value, for use within this process."""
+    try:
+        return list(map(xxh3_64_intdigest, map(_pack, items)))
+    except OverflowError:  # MessagePack is twice as quick, but its integers end at 64 bits
+        return list(map(xxh3_64_intdigest, map(encode, items)))
 
 
 def digester(secret: str | bytes | None) -> Digest:

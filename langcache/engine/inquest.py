@@ -1,6 +1,10 @@
 """Compares what a call read with what it could have read, and names the cause of a shortfall."""
 
+from typing import TYPE_CHECKING
+
+from langcache.engine.plan import Plan
 from langcache.engine.survey import Survey
+from langcache.ledger.records import Call
 from langcache.planning import diagnosis
 from langcache.planning.diagnosis import Change, falls_short, find_change
 from langcache.planning.misses import Cause
@@ -9,16 +13,41 @@ from langcache.planning.usage import Usage
 from langcache.state.records import Conversation, Digests
 from langcache.state.texts import Texts
 
+if TYPE_CHECKING:
+    from langcache.engine.engine import Engine
+
 ESTIMATE_MARGIN = 0.75
 """Where the possible read is an estimate, a real one must fall below this share of it."""
 
 
-def inquire(
+def diagnose(engine: "Engine", plan: Plan, call: Call, usage: Usage, reason: str | None) -> None:
+    """Set the record's `miss`, and warn of it once. `reason` is the provider's own."""
+    survey, rules, rates = plan.survey, plan.survey.route.rules, plan.quote.rates
+    if (found := _inquire(survey, engine.texts, usage, list(plan.marks))) is None:
+        return
+    change, lost = found
+    paid = rates.input if usage.written == 0 else rates.write(call.ttl_s)
+    lost_usd = lost * (paid - rates.read) if plan.quote.priced else None
+    call.miss = miss = diagnosis.explain(change, lost, lost_usd, reason)
+    our_bet = engine.optimizes and miss.cause == Cause.UNMARKED
+    announced = miss.cause == Cause.MODEL_CHANGED and call.switched_from
+    if diagnosis.worth_a_warning(miss, usage.input, rules) and not (our_bet or announced):
+        engine.notices.warn(
+            (miss.cause, survey.site_key if lost else (call.model, call.node)),
+            "Prompt cache miss on %s%s: %s%s",
+            call.model,
+            f" in node {call.node!r}" if call.node else "",
+            miss,
+            "" if lost else f" Its minimum is {rules.min_tokens:,} tokens.",
+        )
+
+
+def _inquire(
     survey: Survey, texts: Texts, usage: Usage, marks: list[Place]
 ) -> tuple[Change, int] | None:
     """The cause, and the tokens lost to it."""
     rules, read = survey.route.rules, usage.billable()[0]
-    if usage.read is None or usage.several_passes:
+    if usage.read is None:
         return None
     if usage.input < rules.min_tokens and not read:
         return Change(Cause.BELOW_MINIMUM), 0
@@ -33,12 +62,9 @@ def inquire(
         return Change(_why_unread(survey, max(survey.seen, default=None), marks)), possible - read
     written = [prefix for prefix in survey.seen.values() if prefix.expires]
     longest = max(written, key=lambda prefix: prefix.tokens, default=None)
-    if (
-        longest
-        and longest.expires <= survey.now
-        and longest.tokens - read > possible - longest.tokens
-    ):
-        change = Change(Cause.EXPIRED)  # most of the loss, though something changed as well
+    if change.cause == Cause.HISTORY_CHANGED and longest and longest.expires <= survey.now:
+        lost_to_time, lost_to_change = longest.tokens - read, possible - longest.tokens
+        change = Change(Cause.EXPIRED) if lost_to_time > lost_to_change else change
     return change, possible - read
 
 

@@ -155,7 +155,8 @@ class KeepAlive:
         engine, store = self._engine, self._engine.store
         with store.rehearsal() as wanted:
             self._reason_to_stop(series)
-        leads = store.pull(wanted, b"ping" + series.key, 2 * PING_MARGIN)
+        lease = series.key + b"%d" % series.entry.expires
+        leads = store.pull(wanted, lease, 2 * PING_MARGIN)
         with store.lock:
             reason = self._reason_to_stop(series)
             action = "lapse" if reason else self._choose(series)
@@ -171,7 +172,7 @@ class KeepAlive:
             return None
         if not leads or (series.rate_limiter and not series.rate_limiter.acquire(blocking=False)):
             if leads:
-                store.release(b"ping" + series.key)
+                store.release(lease)
             return now + LIMITER_RETRY_S
         return self._ping(series) if self._reserve(series.ping_usd) else None
 

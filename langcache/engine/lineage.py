@@ -4,17 +4,19 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from langcache.engine.hashing import encode
 from langcache.engine.requests import Origin
 from langcache.planning.prompt import Digest, Section
 from langcache.state.records import Conversation
 from langcache.state.store import PRIVATE, Table
+from langcache.state.texts import Texts
 
 OPENING_CHARS = 256
 SHORT_TOKENS = 64
 """A history shorter than this could be guessed from its hash."""
 TURNS_BACK = 4
 """Other agents or workers may have taken the turns in between."""
-DISTINCT_TOKENS = 8
+DISTINCT_TOKENS = 12
 _VARIABLE = re.compile(r"[a-fA-F]*\d[0-9a-fA-F-]*")
 
 
@@ -28,56 +30,70 @@ class Link(NamedTuple):
 
 def site_key(digest: Digest, origin: Origin, tools: Section, system: Section) -> bytes:
     """One place in an application: its node, its tools and how its instructions begin."""
-    opening = system.blocks[0].text[:OPENING_CHARS] if system.blocks else ""
-    names = sorted(block.name or "" for block in tools.blocks)
-    masked = _VARIABLE.sub("0", opening)[: OPENING_CHARS // 2]
-    return digest("\0".join([origin.tenant, origin.place, masked, *names]).encode())
+    if tools.label is None:
+        tools.label = "\0".join(sorted(block.name or "" for block in tools.blocks))
+    if system.label is None:
+        opening = system.blocks[0].text[: 2 * OPENING_CHARS] if system.blocks else ""
+        system.label = _VARIABLE.sub("0", opening)[:OPENING_CHARS]
+    return digest(f"{origin.tenant}\0{origin.place}\0{system.label}\0{tools.label}".encode())
 
 
 class Lineage:
     """The keys under which one request finds its predecessor, and is found in its turn."""
 
-    def __init__(self, digest: Digest, origin: Origin, site: bytes, history: Section) -> None:
-        self._digest, self._site, self._history = digest, site, history
+    def __init__(
+        self, digest: Digest, origin: Origin, site: bytes, head: bytes, history: Section
+    ) -> None:
+        self._digest, self._site, self._head, self._history = digest, site, head, history
         self._place = origin.place.encode()
         self._turn = len(history.replies)
+        self._base = history.reply_end(self._turn)
         self._thread = origin.thread and digest(site + f"{origin.task}\0{origin.thread}".encode())
 
-    def find(self, table: Table[Conversation], compacted: bool) -> tuple[Conversation, bool] | None:
-        """The predecessor, and whether this request continues its conversation."""
+    def find(self, table: Table[Conversation], texts: Texts, compacted: bool) -> Link | None:
         threaded = table.get(self._thread) if self._thread else None
-        if threaded and self.shared_with(threaded) == threaded.length:
-            return threaded, self._turn > threaded.turn or self._turn > threaded.examples
+        if threaded and self._shared_with(threaded) == threaded.length:
+            return Link(threaded, self._turn > threaded.examples, threaded.length)
+        if (found := self._find(table, threaded, compacted)) is None:
+            return None
+        previous, continues = found
+        shared = self._shared_with(previous)
+        if shared < previous.length and (earlier := texts.get(previous.digests.messages)):
+            shared = self._history.shared_with(earlier)
+        return Link(previous, continues, shared)
+
+    def keys(self) -> list[bytes]:
+        end = len(self._history.blocks) - 1
+        keys = self._keys_at(end) + (self._keys_at(self._base) if self._base != end else [])
+        return keys + [key for key in (self._thread, self._ending_key(end)) if key]
+
+    def landmarks(self) -> dict[int, bytes]:
+        blocks = self._history.blocks
+        last = range(max(0, len(blocks) - 3), len(blocks))
+        return {index: blocks[index].digest for index in (0, self._base, *last)}
+
+    def _find(
+        self, table: Table[Conversation], threaded: Conversation | None, compacted: bool
+    ) -> tuple[Conversation, bool] | None:
         for index in self._where_to_look():
             for key in self._keys_at(index):
                 if found := table.get(key):
-                    same = threaded is not None and threaded.id == found.id
-                    if threaded and same:
+                    if threaded and threaded.id == found.id:
                         return threaded, max(self._turn, threaded.turn) > threaded.examples
                     return found, self._turn > found.turn
         # The start of the history was rewritten.
         if threaded and (self._turn or compacted):
             return threaded, True
-        exchange = self._exchange_key(self._turn - 1)
-        return (found, True) if exchange and (found := table.get(exchange)) else None
+        ending = self._ending_key(self._history.replies[-1] - 1) if self._turn else None
+        return (found, True) if ending and (found := table.get(ending)) else None
 
-    def keys(self) -> list[bytes]:
-        end, base = len(self._history.blocks) - 1, self._history.reply_end(self._turn)
-        keys = self._keys_at(end) + (self._keys_at(base) if base != end else [])
-        return keys + [key for key in (self._thread, self._exchange_key(self._turn)) if key]
-
-    def landmarks(self) -> dict[int, bytes]:
-        blocks = self._history.blocks
-        last = range(max(0, len(blocks) - 3), len(blocks))
-        return {i: blocks[i].digest for i in (0, self._history.reply_end(self._turn), *last)}
-
-    def shared_with(self, previous: Conversation) -> int:
+    def _shared_with(self, previous: Conversation) -> int:
         """How many blocks the two histories are known to share, without the earlier one's text."""
-        blocks, shared = self._history.blocks, 0
-        for index, digest in previous.landmarks.items():
-            if shared <= index < len(blocks) and blocks[index].digest == digest:
-                shared = index + 1
-        return shared
+        blocks = self._history.blocks
+        for index in sorted(previous.landmarks, reverse=True):
+            if index < len(blocks) and blocks[index].digest == previous.landmarks[index]:
+                return index + 1
+        return 0
 
     def _where_to_look(self) -> Iterator[int]:
         history, turn = self._history, self._turn
@@ -87,20 +103,24 @@ class Lineage:
                 yield history.replies[earlier] - 1
             if earlier == turn - 1:  # its end may have been an unsaved note
                 yield history.reply_end(earlier)
-        yield history.reply_end(turn)
+        yield self._base
 
     def _keys_at(self, index: int) -> list[bytes]:
-        block = self._history.blocks[index]
-        if block.tokens >= SHORT_TOKENS:
-            return [self._digest(self._place + block.digest)]
-        return [self._digest(self._site + block.digest), PRIVATE + self._place + block.digest]
-
-    def _exchange_key(self, turn: int) -> bytes | None:
-        """A reply and what answered it, which a compaction or a sliding window keeps."""
         history = self._history
-        if turn < 1 or (end := history.reply_end(turn)) + 1 >= len(history.blocks):
-            return None
-        reply, answer = history.blocks[end : end + 2]
-        if answer.tokens - history.tokens_before(end) < DISTINCT_TOKENS:
-            return None
-        return PRIVATE + self._site + reply.own.to_bytes(8) + answer.own.to_bytes(8)
+        block = history.blocks[index]
+        is_short = block.tokens < SHORT_TOKENS
+        alone = self._place + block.digest
+        keys = [PRIVATE + alone if is_short else self._digest(alone)]
+        if is_short or not history.replies or index < history.replies[0]:
+            # Many conversations open with the same words, and only their heads tell them apart.
+            keys.insert(0, self._digest(self._site + self._head + block.digest))
+        return keys
+
+    def _ending_key(self, end: int) -> bytes | None:
+        """A request's last words, which a compaction or a sliding window keeps."""
+        history = self._history
+        for start in range(end, max(-1, end - 3), -1):
+            if history.blocks[end].tokens - history.tokens_before(start) >= DISTINCT_TOKENS:
+                ending = [block.own for block in history.blocks[start : end + 1]]
+                return PRIVATE + self._site + encode(ending)
+        return None

@@ -19,6 +19,8 @@ class Route:
         self._refused: dict[str, float] = {}
 
     def refused(self, now: float) -> frozenset[str]:
+        if not self._refused:
+            return frozenset()
         return frozenset(name for name, until in list(self._refused.items()) if until > now)
 
     def refuse(self, names: frozenset[str], now: float) -> None:

@@ -4,24 +4,24 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from langcache.engine.survey import Survey
-from langcache.planning.prompt import WHOLE, Place, Prompt
+from langcache.planning.prompt import WHOLE, Place, Prompt, Role
 from langcache.providers.base import Controls, Edit, Written
 
 
 def write(survey: Survey, marks: Mapping[Place, int], controls: Controls) -> Written:
     dialect, prompt = survey.route.dialect, survey.prompt
-    edits, items = _edits(prompt, marks), dict(survey.items)
-    for role, section, start in prompt.sections():
-        by_item: dict[int, dict[int, Edit]] = defaultdict(dict)
-        if not dialect.passes_markers:
-            by_item |= {item: {} for item in section.marked_items}
-        for index, edit in edits.items():
-            if start <= index < start + len(section.blocks):
-                by_item[prompt.blocks[index].item][prompt.blocks[index].part] = edit
-        if by_item:
-            items[role] = edited = list(items[role])
-            for item, parts in by_item.items():
-                edited[item] = dialect.edit(role, edited[item], parts)
+    given, items = survey.shape.items, dict(survey.shape.items)
+    by_item: dict[tuple[Role, int], dict[int, Edit]] = defaultdict(dict)
+    for index, edit in _edits(prompt, marks).items():
+        block = prompt.blocks[index]
+        by_item[prompt.role(index), block.item][block.part] = edit
+    for role, section, _ in prompt.sections():
+        for item in () if dialect.passes_markers else section.marked_items:
+            by_item.setdefault((role, item), {})
+    for (role, item), edits in by_item.items():
+        if items[role] is given[role]:
+            items[role] = list(given[role])
+        items[role][item] = dialect.edit(role, given[role][item], edits)
     return dialect.join(survey.reading.body, items, controls)
 
 

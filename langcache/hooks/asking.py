@@ -15,8 +15,8 @@ from langchain_core.outputs import ChatResult
 from langcache.compaction.summary import Ask, Steps
 from langcache.engine.requests import Intent, Unsent
 from langcache.hooks.handler import Handler
-from langcache.hooks.seam import integration_of
 from langcache.hooks.tickets import Ticket, issued, setting
+from langcache.hooks.wires import integration_of
 from langcache.ledger.records import Call
 
 T = TypeVar("T")

@@ -154,7 +154,7 @@ def _passage(
 
 
 def _generate(original: Method) -> Method:
-    def generate(model: BaseChatModel, messages: Messages, *args: Any, **kwargs: Any) -> Any:
+    def generate(model: BaseChatModel, /, messages: Messages, *args: Any, **kwargs: Any) -> Any:
         if (passage := _passage(model, messages, kwargs)) is None:
             return original(model, messages, *args, **kwargs)
         steps = passage.prepare()
@@ -171,7 +171,9 @@ def _generate(original: Method) -> Method:
 
 
 def _agenerate(original: Method) -> Method:
-    async def agenerate(model: BaseChatModel, messages: Messages, *args: Any, **kwargs: Any) -> Any:
+    async def agenerate(
+        model: BaseChatModel, /, messages: Messages, *args: Any, **kwargs: Any
+    ) -> Any:
         if (passage := _passage(model, messages, kwargs)) is None:
             return await original(model, messages, *args, **kwargs)
         steps = passage.prepare()
@@ -189,7 +191,7 @@ def _agenerate(original: Method) -> Method:
 
 def _stream(original: Method) -> Method:
     def stream(
-        model: BaseChatModel, messages: Messages, *args: Any, **kwargs: Any
+        model: BaseChatModel, /, messages: Messages, *args: Any, **kwargs: Any
     ) -> Iterator[ChatGenerationChunk]:
         if (passage := _passage(model, messages, kwargs, streams=True)) is None:
             yield from original(model, messages, *args, **kwargs)
@@ -213,7 +215,7 @@ def _stream(original: Method) -> Method:
 
 def _astream(original: Method) -> Method:
     async def astream(
-        model: BaseChatModel, messages: Messages, *args: Any, **kwargs: Any
+        model: BaseChatModel, /, messages: Messages, *args: Any, **kwargs: Any
     ) -> AsyncIterator[ChatGenerationChunk]:
         if (passage := _passage(model, messages, kwargs, streams=True)) is None:
             chunks = astepped(INSIDE, INSIDE.get(), original(model, messages, *args, **kwargs))

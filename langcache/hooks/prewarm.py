@@ -11,8 +11,8 @@ from langchain_core.runnables import RunnableBinding, RunnableConfig
 
 from langcache.engine.requests import Intent, Unsent
 from langcache.hooks.handler import Handler
-from langcache.hooks.seam import integration_of
 from langcache.hooks.tickets import INTENT, setting
+from langcache.hooks.wires import integration_of
 
 
 class Prewarm:

@@ -15,7 +15,7 @@ from langcache.engine.flight import Flight
 from langcache.hooks import foreign
 from langcache.hooks.stepping import astepped, stepped
 from langcache.hooks.tickets import Ticket, claim, inherited
-from langcache.hooks.wires import FLIGHT, INTEGRATIONS, Integration
+from langcache.hooks.wires import FLIGHT, integration_of
 
 Messages = list[BaseMessage]
 Method = Callable[..., Any]
@@ -40,13 +40,6 @@ def model_classes() -> list[type]:
     for cls in classes:
         classes += cls.__subclasses__()
     return classes
-
-
-def integration_of(cls: type) -> Integration | None:
-    for base in cls.__mro__:
-        if integration := INTEGRATIONS.get(base.__module__.partition(".")[0]):
-            return integration
-    return None
 
 
 @cache
@@ -80,7 +73,7 @@ def _take_off(
 
 
 def _generate(original: Method) -> Method:
-    def generate(model: BaseChatModel, messages: Messages, *args: Any, **kwargs: Any) -> Any:
+    def generate(model: BaseChatModel, /, messages: Messages, *args: Any, **kwargs: Any) -> Any:
         if (ticket := _ticket_for(messages)) is None:
             return original(model, messages, *args, **kwargs)
         flight, messages, kwargs = _take_off(ticket, model, messages, kwargs)
@@ -95,7 +88,9 @@ def _generate(original: Method) -> Method:
 
 
 def _agenerate(original: Method) -> Method:
-    async def agenerate(model: BaseChatModel, messages: Messages, *args: Any, **kwargs: Any) -> Any:
+    async def agenerate(
+        model: BaseChatModel, /, messages: Messages, *args: Any, **kwargs: Any
+    ) -> Any:
         if (ticket := _ticket_for(messages)) is None:
             return await original(model, messages, *args, **kwargs)
         flight, messages, kwargs = _take_off(ticket, model, messages, kwargs)
@@ -111,7 +106,7 @@ def _agenerate(original: Method) -> Method:
 
 def _stream(original: Method) -> Method:
     def stream(
-        model: BaseChatModel, messages: Messages, *args: Any, **kwargs: Any
+        model: BaseChatModel, /, messages: Messages, *args: Any, **kwargs: Any
     ) -> Iterator[ChatGenerationChunk]:
         if (ticket := _ticket_for(messages)) is None:
             yield from original(model, messages, *args, **kwargs)
@@ -128,7 +123,7 @@ def _stream(original: Method) -> Method:
 
 def _astream(original: Method) -> Method:
     async def astream(
-        model: BaseChatModel, messages: Messages, *args: Any, **kwargs: Any
+        model: BaseChatModel, /, messages: Messages, *args: Any, **kwargs: Any
     ) -> AsyncIterator[ChatGenerationChunk]:
         if (ticket := _ticket_for(messages)) is None:
             async with aclosing(original(model, messages, *args, **kwargs)) as chunks:

@@ -13,12 +13,15 @@ class Rates:
     output: float = 0.0
     writes: Mapping[int, float] = field(default_factory=dict)
     """By TTL in seconds. A write price replaces the input price."""
+    _shortest_write: float = field(init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        price = self.writes[min(self.writes)] if self.writes else self.input
+        object.__setattr__(self, "_shortest_write", price)
 
     def write(self, ttl: int | None = None) -> float:
         """The price of a write; of the shortest-lived one if `ttl` has no price of its own."""
-        if ttl is not None and ttl in self.writes:
-            return self.writes[ttl]
-        return self.writes[min(self.writes)] if self.writes else self.input
+        return self.writes.get(ttl or 0, self._shortest_write)
 
     def prompt_cost(self, tokens: int, read: int, written: int, ttl: int | None = None) -> float:
         """A prompt of `tokens`, of which some are read, some written and the rest plain."""

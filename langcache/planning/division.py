@@ -39,6 +39,12 @@ def lines_after(text: str, offset: int) -> int:
     return text.count("\n", offset, len(text.rstrip())) + 1
 
 
+def last_line_ends(text: str) -> list[int]:
+    """The end of the text, and then the starts of its last lines, going backwards."""
+    starts = {start_of_last(text, lines) for lines in range(1, MAX_GUESSED_LINES + 1)}
+    return [len(text), *sorted((start for start in starts if start >= MIN_PIECE), reverse=True)]
+
+
 def start_of_last(text: str, lines: int) -> int:
     """Where the last `lines` lines begin."""
     offset = len(text.rstrip())

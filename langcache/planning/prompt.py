@@ -2,7 +2,8 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from math import inf
+from operator import attrgetter
 from typing import Literal, NamedTuple
 
 from msgspec import Struct
@@ -36,44 +37,43 @@ class Block(Struct, gc=False):
     divisible: bool
 
 
-@dataclass(eq=False, kw_only=True)
-class Section:
-    """The tools, the system prompt or the history. Not changed once it is read."""
+class Section(Struct, eq=False, kw_only=True, weakref=True):
+    """The tools, the system prompt or the history. Its content is fixed once it is read."""
 
     digest: bytes
-    ids: list[int] = field(default_factory=list)
+    ids: list[int] = []
     """A hash of each item exactly as it came."""
-    blocks: list[Block] = field(default_factory=list)
-    replies: list[int] = field(default_factory=list)
+    blocks: list[Block] = []
+    replies: list[int] = []
     """The first block of each of the model's turns."""
-    calls: list[int] = field(default_factory=list)
+    calls: list[int] = []
     """The tool calls whose arguments have an order."""
-    orders: list[bytes] = field(default_factory=list)
-    marked_items: list[int] = field(default_factory=list)
+    orders: list[bytes] = []
+    marked_items: list[int] = []
     """The items that hold a marker of any provider's."""
-    markers: dict[int, int] = field(default_factory=dict)
+    markers: dict[int, int] = {}
     """The TTL of each marker that came with the request, by block."""
-    first: dict[Kind, int] = field(default_factory=dict)
-    summaries: list[int] = field(default_factory=list)
+    first: dict[Kind, int] = {}
+    summaries: list[int] = []
     sealed: frozenset[str] = frozenset()
     """The ids of tool calls that take no marker, and nor do their results."""
     wide_bytes: int = 0
     """At most this much memory goes to text beyond one byte a character."""
-
-    @property
-    def tokens(self) -> int:
-        return self.blocks[-1].tokens if self.blocks else 0
+    tokens: int = 0
+    label: str | None = None
+    """What tells its call site from others, once that has been worked out."""
+    kept_at: float = -inf
 
     def tokens_before(self, index: int) -> int:
         return self.blocks[index - 1].tokens if index else 0
 
     def start(self, items: int) -> "Section":
         """A new section of the first `items` items, for the reader to extend."""
-        end = bisect_left(self.blocks, items, key=lambda block: block.item)
+        end = bisect_left(self.blocks, items, key=attrgetter("item"))
         calls = bisect_left(self.calls, end)
         return Section(
             digest=self.blocks[end - 1].digest,
-            ids=self.ids[:items],
+            tokens=self.blocks[end - 1].tokens,
             blocks=self.blocks[:end],
             replies=self.replies[: bisect_left(self.replies, end)],
             calls=self.calls[:calls],
@@ -117,7 +117,6 @@ class Prompt:
         tools: Section,
         system: Section,
         history: Section,
-        *,
         scopes: tuple[bytes, bytes],
         digest: Digest,
     ) -> None:
@@ -164,10 +163,10 @@ class Prompt:
 
     def distance(self, start: Place, end: Place) -> int:
         """How many blocks, as sent, lie after `start` up to `end`."""
-        cuts = sum(
-            start <= (index, cut.offset) < end for index, cuts in self.cuts.items() for cut in cuts
-        )
-        return end[0] - start[0] + cuts
+        blocks = end[0] - start[0]
+        for index, cuts in self.cuts.items():
+            blocks += sum(start <= (index, cut.offset) < end for cut in cuts)
+        return blocks
 
     def key(self, place: Place) -> bytes:
         """Equal for two prompts only if the provider would take one prefix for the other."""

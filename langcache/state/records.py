@@ -1,10 +1,12 @@
 """What is remembered between calls: counts, positions and hashes, never text."""
 
+from typing import NamedTuple
+
 from msgspec import Struct, field
 
 from langcache.planning.lanes import Lanes
 from langcache.planning.pauses import Pauses, Rhythm
-from langcache.planning.prompt import Cut
+from langcache.planning.prompt import Cut, Place
 from langcache.planning.reuse import ASSUMED, Outcomes, Repeats
 from langcache.planning.rules import HOUR
 from langcache.state.store import Store
@@ -28,6 +30,12 @@ class Prefix(Struct, array_like=True, frozen=True, gc=False):
 
     def sent_again(self, now: float) -> "Prefix":
         return Prefix(now, self.tokens, self.expires, self.ttl, self.pinged)
+
+
+class Entry(NamedTuple):
+    key: bytes
+    prefix: Prefix
+    place: Place
 
 
 class Digests(Struct, array_like=True, frozen=True, gc=False):
@@ -70,10 +78,8 @@ class Conversation(Struct, array_like=True, kw_only=True):
     form: Form
     outcomes: Outcomes
     rhythm: Rhythm
-    entry: tuple[bytes, Prefix] | None
-    """Its longest, which another worker could not name before it knows the form."""
-    entry_block: int
-    """The block of the history at which that ends, or `length` if it ends elsewhere."""
+    entries: dict[bytes, Entry]
+    """Its longest on each route. Another worker could not name one before it knows the form."""
     compacted: bool
     """Its history starts with a summary, or what a cut left."""
     rewritten: bool
@@ -95,6 +101,8 @@ class Site(Struct, array_like=True):
     """By section: how many last lines of a text varied, and how often in a row it was so many."""
     calls: int = 0
     continued: bool = False
+    stamped: bool = False
+    """Its latest prompt differed from the one before by the time, which will not come back."""
     latest: Digests | None = None
     ceiling: int = 0
     """The longest prompt whose history the next request kept."""
@@ -117,14 +125,14 @@ class Memory:
             Conversation,
             capacity=80_000,
             lifetime=DAY,
-            weigh=lambda held: 1 + len(held.form.argument_orders) // 100,
         )
         self.prefixes = store.table("prefix", Prefix, capacity=100_000, lifetime=2 * HOUR)
         self.cuts = store.table("cuts", tuple[Cut, ...], capacity=20_000, lifetime=DAY)
-        """By the digest of a whole block."""
+        """By the digest of a whole block, at one site and on one route."""
         self.divisions = store.table(
             "divisions", list[tuple[Cut, ...]], capacity=5_000, lifetime=DAY
         )
         """By how a block opens: the latest ways in which such blocks were divided."""
+        self.line_ends = store.table("lines", list[Cut], capacity=2_000, lifetime=HOUR)
         self.tool_orders = store.table("order", list[int], capacity=2_000, lifetime=DAY)
         self.lanes = store.table("lanes", Lanes, capacity=2_000, lifetime=HOUR)

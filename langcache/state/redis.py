@@ -6,6 +6,8 @@ import math
 import threading
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from functools import cache
 from typing import Any
 
 import msgspec
@@ -64,9 +66,8 @@ class RedisStore(Store):
     def release(self, lease: bytes) -> None:
         self._queue(NAMESPACE + b"lease:" + lease.hex().encode(), None)
 
-    def publish(self, table: Table[V], key: bytes, record: V | None, expires: float) -> None:
-        value = None if record is None else (msgspec.msgpack.encode((record, expires)), expires)
-        self._queue(_name(table, key), value)
+    def publish(self, table: Table[V], key: bytes, held: tuple[V, float, int] | None) -> None:
+        self._queue(_name(table, key), held and (msgspec.msgpack.encode(held), held[1]))
 
     def close(self) -> None:
         if flusher := self._flusher:
@@ -155,8 +156,10 @@ def _name(table: Table[Any], key: bytes) -> bytes:
 
 
 def _receive(table: Table[Any], key: bytes, value: bytes) -> None:
-    try:
-        record, expires = msgspec.msgpack.decode(value, type=tuple[table.kind, float])  # type: ignore[name-defined]
-    except msgspec.DecodeError:
-        return  # not ours; the next put replaces it
-    table.receive(key, record, expires)
+    with suppress(msgspec.DecodeError):  # not ours; the next put replaces it
+        table.hold(key, *_decoder(table.kind).decode(value))
+
+
+@cache
+def _decoder(kind: Any) -> msgspec.msgpack.Decoder[tuple[Any, float, int]]:
+    return msgspec.msgpack.Decoder(tuple[kind, float, int])

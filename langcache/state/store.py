@@ -1,12 +1,11 @@
 """Bounded tables of expiring records. Decisions read only this process's copy."""
 
 import threading
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import Any, Generic, NamedTuple, TypeVar
-
-from cachetools import LRUCache
 
 from langcache.clock import Clock
 
@@ -39,48 +38,51 @@ def _running(errand: Errand) -> Iterator[None]:
 
 
 class Table(Generic[V]):
-    """Records by key. After changing one in place, put it again so that other workers see it."""
+    """Records by key; when it is full, those put longest ago go first.
+
+    After changing a record in place, put it again so that other workers see it. A call uses
+    some twenty records, for which cachetools would take a sixth of its time budget.
+    """
 
     def __init__(
-        self,
-        store: "Store",
-        name: str,
-        kind: Any,
-        capacity: int,
-        lifetime: float,
-        weigh: Callable[[V], int] | None,
+        self, store: "Store", name: str, kind: Any, capacity: int, lifetime: float
     ) -> None:
         self.name, self.kind = name, kind
         self._store, self._lifetime, self._now = store, lifetime, store.clock.now
-        size = (lambda held: min(capacity, weigh(held[0]))) if weigh else None
-        self._held: LRUCache[bytes, tuple[V, float]] = LRUCache(capacity, size)
+        self._held: OrderedDict[bytes, tuple[V, float, int]] = OrderedDict()
+        self._room = capacity
 
     def get(self, key: bytes) -> V | None:
-        store = self._store
-        with store.lock:
-            if store.wanted is not None and not key.startswith(PRIVATE):
-                store.wanted[self, key] = None
-            held = self._held.get(key)
+        if self._store.wanted is not None:
+            self._store.want(self, key)
+        held = self._held.get(key)
         return held[0] if held and held[1] > self._now() else None
 
-    def put(self, key: bytes, record: V, lifetime: float | None = None) -> None:
+    def put(self, key: bytes, record: V, lifetime: float | None = None, weight: int = 1) -> None:
         store, expires = self._store, self._now() + (lifetime or self._lifetime)
         with store.lock:
-            self._held[key] = record, expires
+            self.hold(key, record, expires, weight)
             if store.shared and not key.startswith(PRIVATE):
-                store.publish(self, key, record, expires)
+                store.publish(self, key, (record, expires, weight))
 
     def drop(self, key: bytes) -> None:
         store = self._store
         with store.lock:
-            self._held.pop(key, None)
+            if held := self._held.pop(key, None):
+                self._room += held[2]
             if store.shared and not key.startswith(PRIVATE):
-                store.publish(self, key, None, 0.0)
+                store.publish(self, key, None)
 
-    def receive(self, key: bytes, record: V, expires: float) -> None:
-        """Take another worker's version."""
-        with self._store.lock:
-            self._held[key] = record, expires
+    def hold(self, key: bytes, record: V, expires: float, weight: int) -> None:
+        """Keep a record in this process only. Take the store's lock first."""
+        held = self._held
+        if old := held.get(key):
+            self._room += old[2]
+            held.move_to_end(key)
+        held[key] = record, expires, weight
+        self._room -= weight
+        while self._room < 0:
+            self._room += held.popitem(last=False)[1][2]
 
 
 class Store:
@@ -94,16 +96,13 @@ class Store:
         """Hold it while reading or changing a record, and never while waiting."""
         self.wanted: Wanted | None = None
 
-    def table(
-        self,
-        name: str,
-        kind: type[V],
-        *,
-        capacity: int,
-        lifetime: float,
-        weigh: Callable[[V], int] | None = None,
-    ) -> Table[V]:
-        return Table(self, name, kind, capacity, lifetime, weigh)
+    def table(self, name: str, kind: type[V], *, capacity: int, lifetime: float) -> Table[V]:
+        return Table(self, name, kind, capacity, lifetime)
+
+    def want(self, table: Table[Any], key: bytes) -> None:
+        with self.lock:  # another thread's rehearsal is over once we have this
+            if self.wanted is not None and not key.startswith(PRIVATE):
+                self.wanted[table, key] = None
 
     @contextmanager
     def rehearsal(self) -> Iterator[Wanted]:
@@ -137,7 +136,7 @@ class Store:
     def release(self, lease: bytes) -> None:
         """Give up a lease early, without waiting."""
 
-    def publish(self, table: Table[V], key: bytes, record: V | None, expires: float) -> None:
+    def publish(self, table: Table[V], key: bytes, held: tuple[V, float, int] | None) -> None:
         """Pass a change on to other workers, without waiting."""
 
     def close(self) -> None:
