@@ -5,10 +5,13 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, get_args
 
-from langchain_core.language_models import LanguageModelInput
+from langchain_core.language_models import BaseChatModel, LanguageModelInput
+from langchain_core.messages import AnyMessage
+from langchain_core.runnables import Runnable
 
 from langcache import providers
 from langcache.clock import Clock, SystemClock
+from langcache.compaction.settings import INSTRUCTION, Compaction
 from langcache.engine.engine import Engine, Settings
 from langcache.engine.hashing import digester
 from langcache.hooks import seam
@@ -27,7 +30,6 @@ from langcache.planning.rules import TTL_SECONDS
 from langcache.state.store import Store
 
 if TYPE_CHECKING:
-    from langcache.compaction.settings import Compaction
     from langcache.hooks.middleware import LangCacheMiddleware
 
 T = TypeVar("T")
@@ -120,12 +122,12 @@ class LangCache:
         if settings.mode != "off":
             seam.install()
 
-    def wrap(self, target: T, *, compact: "Compaction | None" = None) -> T:
+    def wrap(self, target: T, *, compact: Compaction | None = None) -> T:
         """The same node function, compiled graph, chain or chat model, with the handler on it."""
         wrapped: T = wrap(target, self._handler(compact))
         return wrapped
 
-    def middleware(self, *, compact: "Compaction | None" = None) -> "LangCacheMiddleware":
+    def middleware(self, *, compact: Compaction | None = None) -> "LangCacheMiddleware":
         """For `create_agent` and deepagents, at any place in the list."""
         from langcache.hooks.middleware import LangCacheMiddleware
 
@@ -136,10 +138,16 @@ class LangCache:
 
         return fallback(self.handler, primary, *others, **options)
 
-    def summarizer(self, **options: Any) -> Any:
+    def summarizer(
+        self, *, model: BaseChatModel, instruction: str = INSTRUCTION
+    ) -> Runnable[list[AnyMessage], str]:
+        """For `SummarizationMiddleware(summarizer=...)`: a summary that reads the warm cache.
+
+        `model` gets a transcript when this process did not send the conversation's last request.
+        """
         from langcache.hooks.compacting import summarizer
 
-        return summarizer(self.handler, **options)
+        return summarizer(self.handler, model=model, instruction=instruction)
 
     def prewarm(
         self, model: Any, messages: LanguageModelInput, *, metadata: Mapping[str, Any] | None = None
@@ -184,7 +192,7 @@ class LangCache:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _handler(self, compact: "Compaction | None") -> Handler:
+    def _handler(self, compact: Compaction | None) -> Handler:
         if compact is None:
             return self.handler
         from langcache.hooks.compacting import handler_for

@@ -58,7 +58,7 @@ def _run(contender: str, model: BaseChatModel, with_clock: bool) -> Report:
         tool = StructuredTool.from_function(
             _track_order, name="track_order", description=description
         )
-        agent, messages = create_agent(model, [tool], middleware=middleware), []
+        agent, messages = create_agent(model, [tool], middleware=middleware), list[Any]()
         for order in ORDERS:
             messages.append(HumanMessage(f"Where is order {order}?"))
             messages = agent.invoke({"messages": messages})["messages"]

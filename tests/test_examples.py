@@ -16,7 +16,7 @@ SHOWS = {
     "chain": r"claude-sonnet-5-5 +8 .* 7\d\.\d%",
     "compaction": r"summary +read +1\d,\d{3}",
     "fallback": r"gpt-5.6-sol +\$",
-    "graph": r"Thread two\n.*\n.*\ngpt-5.6-sol +2 .* 99\.\d%",
+    "graph": r"Thread two\n.*\n.*\ngpt-5.6-sol +2 .* 100\.0%",
     "keep_alive": r"\(ping\) +1 ",
     "node": r"claude-sonnet-5-5 +4 .* 7\d\.\d%",
 }

@@ -54,9 +54,7 @@ def demo(model: str | None) -> None:
         say(f"Priced  {len(misses)} such misses cost stock caching {dollars(lost)}.")
         stock, ours = leaking["stock"].input_cost_usd, leaking["langcache"].input_cost_usd
         if stock and ours and ours < stock:
-            say(
-                f"Fixed   With no change to the agent, langcache paid {ours / stock:.0%} of that bill."
-            )
+            say(f"Fixed   For the same agent, langcache paid {ours / stock:.0%} of that bill.")
 
 
 def _table(reports: "dict[str, Report]") -> "Table":
@@ -71,7 +69,9 @@ def _table(reports: "dict[str, Report]") -> "Table":
     for name in reports:
         table.add_column(f"{name}\nread      cost", justify="right")
     for number, calls in enumerate(zip_longest(*(report.calls for report in reports.values())), 1):
-        cells = [c and f"{c.read_tokens or 0:,} {dollars(c.input_cost_usd):>9}" for c in calls]
+        cells = [
+            f"{c.read_tokens or 0:,} {dollars(c.input_cost_usd):>9}" if c else "" for c in calls
+        ]
         tokens = next(call.input_tokens or 0 for call in calls if call)
         table.add_row(str(number), f"{tokens:,}", *cells)
     totals = (dollars(report.input_cost_usd) for report in reports.values())

@@ -236,7 +236,7 @@ class Turn:
         elif prospect.tokens >= band.early:
             cold = yield from self._cold()
             if known := self.latest.quote:
-                tiers = engine.prices.thresholds(known.provider, known.model, engine.clock.now())
+                tiers = engine.prices.thresholds(known.price_list, known.model, engine.clock.now())
                 return timing.reason_to_compact_early(
                     band, prospect, known.rates, known.ttl, cold=cold, tiers=tiers
                 )

@@ -27,6 +27,7 @@ def quote(engine: "Engine", survey: Survey) -> Quote:
         entry.ttl if entry else route.rules.lifetimes(engine.settings.ttl)[0],
         priced or route.rules.usual_rates,
         priced is not None,
+        dialect.price_list,
     )
 
 

@@ -24,6 +24,7 @@ class Quote(NamedTuple):
     rates: Rates
     """In dollars if `priced`, and otherwise in multiples of the input price."""
     priced: bool
+    price_list: str = ""
 
     @property
     def input_cost(self) -> float:

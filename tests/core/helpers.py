@@ -30,7 +30,8 @@ def markers(value, path=""):
         value = dict(enumerate(value))
     if not isinstance(value, dict):
         return {}
-    found = dict([(path, value[key]) for key in MARKERS if key in value])
+    own = [value[key] for key in MARKERS if key in value]
+    found = {path: own[0]} if own else {}
     for key, inner in value.items():
         found |= markers(inner, f"{path}.{key}".lstrip("."))
     return found

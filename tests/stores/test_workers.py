@@ -69,9 +69,9 @@ class Pool:
         running = [
             (kind(random.Random(f"{seed}{n}"), 0.2, 9), None) for n, kind in enumerate(kinds)
         ]
-        for count in itertools.count():
-            if not running:
-                return count
+        count = 0
+        while running:
+            count += 1
             if count in midway:
                 midway[count]()
             steps, reply = running.pop(0)
@@ -81,6 +81,7 @@ class Pool:
                 continue
             self.fake.script(step.reply)
             running.append((steps, self.invoke(step.prompts[0], step.tools)))
+        return count
 
     def run_slow_tools(self):
         """Returns the pings in each of three pauses that outlast the entry."""
