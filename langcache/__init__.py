@@ -8,6 +8,9 @@ if TYPE_CHECKING:
     from langcache.cache import LangCache
     from langcache.compaction.settings import Compaction
     from langcache.compaction.summary import CompactionError
+    from langcache.fallback.errors import AllRoutesFailedError
+    from langcache.fallback.estimates import RouteEstimate
+    from langcache.hooks.fallback import FallbackModel
     from langcache.ledger.alerts import Alert, AlertThresholds
     from langcache.ledger.prices import Price
     from langcache.ledger.records import Call
@@ -17,13 +20,17 @@ if TYPE_CHECKING:
 __all__ = [
     "Alert",
     "AlertThresholds",
+    "AllRoutesFailedError",
     "Call",
     "Cause",
     "Compaction",
+    "CompactionError",
+    "FallbackModel",
     "LangCache",
     "Miss",
     "Price",
     "Report",
+    "RouteEstimate",
     "build_prompt",
 ]
 
@@ -31,14 +38,17 @@ __all__ = [
 _HOMES = {
     "Alert": "ledger.alerts",
     "AlertThresholds": "ledger.alerts",
+    "AllRoutesFailedError": "fallback.errors",
     "Call": "ledger.records",
     "Cause": "planning.misses",
     "Compaction": "compaction.settings",
     "CompactionError": "compaction.summary",
+    "FallbackModel": "hooks.fallback",
     "LangCache": "cache",
     "Miss": "planning.misses",
     "Price": "ledger.prices",
     "Report": "ledger.report",
+    "RouteEstimate": "fallback.estimates",
     "build_prompt": "builder",
 }
 

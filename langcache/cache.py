@@ -30,6 +30,8 @@ from langcache.planning.rules import TTL_SECONDS
 from langcache.state.store import Store
 
 if TYPE_CHECKING:
+    from langcache.fallback.options import Policy, Selector
+    from langcache.hooks.fallback import FallbackModel, Model
     from langcache.hooks.middleware import LangCacheMiddleware
 
 T = TypeVar("T")
@@ -133,10 +135,45 @@ class LangCache:
 
         return LangCacheMiddleware(self._handler(compact))
 
-    def fallback(self, primary: Any, *others: Any, **options: Any) -> Any:
+    def fallback(
+        self,
+        primary: "Model",
+        *others: "Model",
+        policy: "Policy" = "ordered",
+        select: "Selector | None" = None,
+        max_wait: float = 10.0,
+        max_stay: float = 1800.0,
+        max_retries: int = 6,
+        usd_per_second: float = 0.01,
+        stall_timeout: float = 120.0,
+        answer_timeout: float = 600.0,
+    ) -> "FallbackModel":
+        """A chat model that falls back from `primary` to the others, and knows what that costs.
+
+        Args:
+            policy: "ordered" prefers the routes as listed, and "cheapest" by expected cost.
+            select: Names a call's preferred route, given its messages and metadata.
+            max_wait: The most seconds that a call waits for failing routes to recover.
+            max_stay: The most seconds that a warm cache keeps a conversation from its preferred route.
+            max_retries: Attempts for each call, beyond one on each route.
+            usd_per_second: How much a second of waiting must save.
+            stall_timeout: Seconds of silence after which a stream has failed.
+            answer_timeout: The most seconds for an answer that is not streamed.
+        """
+        from langcache.fallback.options import Options
         from langcache.hooks.fallback import fallback
 
-        return fallback(self.handler, primary, *others, **options)
+        options = Options(
+            policy=policy,
+            select=select,
+            max_wait=max_wait,
+            max_stay=max_stay,
+            max_retries=max_retries,
+            usd_per_second=usd_per_second,
+            stall_timeout=stall_timeout,
+            answer_timeout=answer_timeout,
+        )
+        return fallback(self.handler, [primary, *others], options)
 
     def summarizer(
         self, *, model: BaseChatModel, instruction: str = INSTRUCTION

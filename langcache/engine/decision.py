@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 LIKELY, UNLIKELY = 0.9, 0.02
 """That a layer is shared, before any evidence: likely for a head, not for a user's first words."""
+TRIFLE = 512
+"""New tokens."""
 SLACK = 1.02
 """Prompts after the same number of steps differ a little in size."""
 SMALL_HEAD = 0.25
@@ -79,7 +81,7 @@ class Decision:
             turn=self._turn(),
             tokens=survey.tokens,
             shared_tokens=self.shared_tokens,
-            threaded=survey.reading.origin.thread is not None,
+            threaded=bool(survey.reading.origin.thread or survey.prompt.tools.blocks),
             ttls=self.ttls,
         )
         if previous:
@@ -106,7 +108,7 @@ class Decision:
         doomed = site.overflows > 1 and survey.prompt.tokens > site.ceiling * SLACK
         if self.rhythm is None or self._intent.last_use or doomed:
             return Lifetime(short, 0.0, "this history is about to be dropped")
-        return choose_lifetime(
+        chosen = choose_lifetime(
             site.pauses,
             self.rhythm,
             self._rates,
@@ -117,6 +119,10 @@ class Decision:
             keep_alive=self._engine.keep_alive is not None,
             now=survey.now,
         )
+        trifle = warm and not survey.previous and survey.tokens - survey.warm_tokens < TRIFLE
+        if trifle and self._rates.write_gain(chosen.chance, chosen.ttl) <= 0:
+            return Lifetime(short, LIKELY, "too little is at stake to bet against a second turn")
+        return chosen
 
     def _marks(self) -> dict[Place, int]:
         if marks := self._fresh_start():
@@ -223,7 +229,12 @@ class Decision:
         prefix = survey.seen.get(place)
         gap = survey.now - prefix.sent_at if prefix else None
         replaced = survey.outcome == reuse.HEAD_LOST or survey.site.stamped
-        repeats.observe(gap, ttls, replaced=replaced)
+        # Until one entry's lifetime has passed, no head has had its chance to come back.
+        too_soon = (
+            place[0] < survey.prompt.history_start and survey.now - survey.site.born < ttls[0]
+        )
+        if gap is not None or replaced or not too_soon:
+            repeats.observe(gap, ttls, replaced=replaced)
         chance, ttl = repeats.outlook(self._rates, ttls)
         return max(chance, reuse.REPEATED if gap is not None and gap <= ttl else 0.0), ttl
 

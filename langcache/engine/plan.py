@@ -64,7 +64,7 @@ class Plan:
             ask_why=previous is not None and previous.ask_why,
             previous_id=previous.response_id if previous else None,
             refused=refused,
-            in_fallback=self.intent.max_retries is not None,
+            in_fallback=self.intent.in_fallback,
         )
         return write(survey, marks, controls)
 

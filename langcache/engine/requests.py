@@ -50,6 +50,8 @@ class Intent:
     reason: str | None = None
     switched_from: str | None = None
     waited_s: float = 0.0
+    in_fallback: bool = False
+    """The history may hold another provider's replies."""
     max_retries: int | None = None
     """For the SDK, in place of the model's own."""
     timeout: float | None = None

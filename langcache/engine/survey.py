@@ -40,7 +40,7 @@ class Survey:
         self.previous = previous = link.previous if link and link.continues else None
         # A conversation stays with the site where it began, whatever becomes of its head.
         self.site_key = previous.site if previous else reading.site
-        self.site = memory.sites.get(self.site_key) or Site()
+        self.site = memory.sites.get(self.site_key) or Site(now)
         self.shape = Shape(engine, reading, link, self.site, self.site_key, as_given=as_given)
         self.prompt = prompt = self.shape.prompt
         self.digests = Digests(prompt.tools.digest, prompt.system.digest, prompt.history.digest)

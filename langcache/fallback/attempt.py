@@ -13,7 +13,7 @@ from langcache.engine.requests import Unsent
 from langcache.fallback.journey import Journey
 from langcache.fallback.replies import Replies, shows_something
 from langcache.hooks import tickets
-from langcache.hooks.handler import _usage
+from langcache.hooks.handler import reported_usage
 from langcache.ledger.records import Call
 
 SLOWEST_TOKENS_PER_S = 10
@@ -40,6 +40,7 @@ class Attempt:
             reason="; ".join(filter(None, [outer.reason, self._step.reason])) or None,
             switched_from=left.name if left else None,
             waited_s=outer.waited_s + self._step.pause,
+            in_fallback=True,
             max_retries=0,
             timeout=outer.timeout or self._timeout(),
             quote=None,
@@ -195,7 +196,7 @@ class Attempt:
             waited_s=intent.waited_s,
         )
         if self._replies.usage:
-            ledger.price(call, _usage(self._replies.usage))
+            ledger.price(call, reported_usage(self._replies.usage))
         ledger.add(call)
         intent.calls.append(call)
 

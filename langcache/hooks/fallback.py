@@ -25,7 +25,7 @@ from langcache.engine.requests import Intent, profile_of
 from langcache.fallback import loop
 from langcache.fallback.estimates import RouteEstimate, estimates
 from langcache.fallback.journey import Journey
-from langcache.fallback.options import Options, Policy, Selector
+from langcache.fallback.options import Options
 from langcache.fallback.router import Router
 from langcache.fallback.routes import BOUND, Bound, Json, Route, routes_of
 from langcache.fallback.standing import Standing
@@ -38,42 +38,8 @@ Messages = list[BaseMessage]
 Model = str | Runnable[LanguageModelInput, AIMessage]
 
 
-def fallback(
-    handler: Handler,
-    primary: Model,
-    *others: Model,
-    policy: Policy = "ordered",
-    select: Selector | None = None,
-    max_wait: float = 10.0,
-    max_stay: float = 1800.0,
-    max_retries: int = 6,
-    usd_per_second: float = 0.01,
-    stall_timeout: float = 120.0,
-    answer_timeout: float = 600.0,
-) -> "FallbackModel":
-    """A chat model that falls back from `primary` to the others, and knows what that costs.
-
-    Args:
-        policy: "ordered" prefers the routes as listed, and "cheapest" by expected cost.
-        select: Names a call's preferred route, given its messages and metadata.
-        max_wait: The most seconds that a call waits for failing routes to recover.
-        max_stay: The most seconds that a warm cache keeps a conversation from its preferred route.
-        max_retries: Attempts for each call, beyond one on each route.
-        usd_per_second: How much a second of waiting must save.
-        stall_timeout: Seconds of silence after which a stream has failed.
-        answer_timeout: The most seconds for an answer that is not streamed.
-    """
-    options = Options(
-        policy=policy,
-        select=select,
-        max_wait=max_wait,
-        max_stay=max_stay,
-        max_retries=max_retries,
-        usd_per_second=usd_per_second,
-        stall_timeout=stall_timeout,
-        answer_timeout=answer_timeout,
-    )
-    routes = routes_of([primary, *others], handler.engine.digest)
+def fallback(handler: Handler, models: Sequence[Model], options: Options) -> "FallbackModel":
+    routes = routes_of(models, handler.engine.digest)
     if handler.engine.settings.mode != "off":
         seam.install()
     router = Router(handler, routes, options)

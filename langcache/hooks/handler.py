@@ -117,12 +117,12 @@ class Handler(BaseCallbackHandler):
             duration_s=engine.clock.now() - ticket.at,
         )
         if counts:
-            engine.ledger.price(call, _usage(counts))
+            engine.ledger.price(call, reported_usage(counts))
         engine.ledger.add(call)
         ticket.intent.calls.append(call)
 
 
-def _usage(counts: Mapping[str, Any]) -> Usage:
+def reported_usage(counts: Mapping[str, Any]) -> Usage:
     details = counts.get("input_token_details") or {}
     reads = [count or 0 for name, count in details.items() if name.endswith("cache_read")]
     writes = [

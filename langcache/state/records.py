@@ -94,6 +94,7 @@ class Conversation(Struct, array_like=True, kw_only=True):
 class Site(Struct, array_like=True):
     """What one place in an application has shown about its traffic."""
 
+    born: float
     pauses: Pauses = field(default_factory=Pauses)
     outcomes: Outcomes = field(default_factory=ASSUMED.copy)
     repeats: dict[str, Repeats] = {}

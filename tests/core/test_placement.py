@@ -270,6 +270,18 @@ def test_agents_that_take_turns_on_one_history_keep_their_own_entries(claude, fa
         assert later.read_tokens == request.input_tokens
 
 
+@pytest.mark.parametrize("own", ["system", "greeting"])
+def test_a_burst_of_conversations_without_thread_ids_is_not_taken_for_one_offs(own, claude, fake):
+    heads = [SystemMessage([SYSTEM.content[:400] + text(2000, n)]) for n in range(40)]
+    histories = [[head if own == "system" else SYSTEM] for head in heads]
+    for turn in range(2):
+        for n, history in enumerate(histories):
+            history.append(HumanMessage(text(50, f"{turn} {n}")))
+            history.append(claude.invoke(history))
+    for request, later in zip(fake.requests, fake.requests[40:], strict=False):
+        assert later.read_tokens >= request.input_tokens - (50 if own == "system" else 0)
+
+
 def test_steady_long_pauses_buy_the_hour(claude, fake):
     converse(claude, 10, between=lambda: fake.clock.advance(420))
     assert all(request.read_tokens for request in fake.requests[4:])
