@@ -21,12 +21,15 @@ from langchain_anthropic import ChatAnthropic
 from langchain_core.messages import HumanMessage, SystemMessage
 from langchain_openai import ChatOpenAI
 from langgraph.checkpoint.memory import InMemorySaver
+from msgspec.structs import replace
 
 from benchmarks.traffic import print_table, prose
 from langcache import Compaction, LangCache
+from langcache.engine.requests import Intent
+from langcache.hooks.tickets import INTENT, setting
 
 REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
-THREAD = {"configurable": {"thread_id": "1"}}
+MOST_TURNS = 30
 START_S = 120
 
 
@@ -102,33 +105,42 @@ def _is_up(url: str) -> bool:
 
 def models(url: str) -> dict:
     settings = {"model": "smollm2", "api_key": "none", "max_tokens": 12, "temperature": 0}
+    settings["stop"] = [".", ",", "\n"]  # a summary gets a higher limit, and this model rambles
     return {
-        "ChatOpenAI": ChatOpenAI(base_url=f"{url}/v1", streaming=True, **settings),
+        "ChatOpenAI": ChatOpenAI(
+            base_url=f"{url}/v1", streaming=True, stream_usage=True, **settings
+        ),
         "ChatAnthropic": ChatAnthropic(base_url=url, streaming=True, **settings),
     }
 
 
-def converse(model, rng, size, middleware, until):
+def converse(cache, model, rng, size, middleware, until):
     agent = create_agent(
         model, system_prompt=prose(rng, size), middleware=middleware, checkpointer=InMemorySaver()
     )
-    while not until():
-        agent.invoke({"messages": [HumanMessage(prose(rng, size // 5))]}, THREAD)
+    config = {"configurable": {"thread_id": "1"}, "callbacks": [cache.handler]}
+    for _ in range(MOST_TURNS):
+        agent.invoke({"messages": [HumanMessage(prose(rng, size // 5))]}, config)
+        if until():
+            return
+    raise SystemExit(f"The scenario was not over after {MOST_TURNS} turns.")
 
 
 def agent_calls(model, rng, size, turns):
     with LangCache() as cache:
-        converse(model, rng, size, [cache.middleware()], lambda: len(cache.report().calls) >= turns)
+        converse(cache, model, rng, size, [], lambda: len(cache.report().calls) >= turns)
     return cache.report().calls
 
 
 def first_call(model, rng, size, *, prewarm):
-    system = SystemMessage(prose(rng, size))
+    system, intent = SystemMessage(prose(rng, size)), Intent()
     with LangCache() as cache:
         if prewarm:
             cache.prewarm(model, [system])
-        cache.wrap(model).invoke([system, HumanMessage(prose(rng, size // 20))])
-    return cache.report().calls[-1]
+        with setting(INTENT, intent):
+            cache.wrap(model).invoke([system, HumanMessage(prose(rng, size // 20))])
+    # A record's own prediction covers only what its conversation sent before.
+    return replace(cache.report().calls[-1], shared_tokens=intent.quote.warm_tokens)
 
 
 def summary_call(model, rng, size, *, ours):
@@ -143,13 +155,12 @@ def summary_call(model, rng, size, *, ours):
                 keep=("tokens", size // 5),
                 trim_tokens_to_summarize=None,
             )
-            middleware, model = [stock, cache.middleware()], cache.wrap(model)
-            stock.model = model
+            middleware = [stock]
 
         def summaries():
             return [call for call in cache.report().calls if call.kind == "summary"]
 
-        converse(model, rng, size, middleware, summaries)
+        converse(cache, model, rng, size, middleware, summaries)
     return summaries()[0]
 
 
@@ -160,7 +171,7 @@ def row(name, label, calls):
 
     counts = [typical(field) for field in ("input_tokens", "shared_tokens", "read_tokens")]
     seconds = typical("first_token_s")
-    return [name, label, *(f"{n or 0:.0f}" for n in counts), f"{seconds:.2f}" if seconds else "?"]
+    return [name, label, *("?" if n is None else round(n) for n in counts), f"{seconds:.2f}"]
 
 
 def main() -> None:

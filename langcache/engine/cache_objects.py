@@ -217,6 +217,12 @@ class Visit:
         if self._concluded or usage is None or usage.several_passes:
             return
         self._concluded = True
+        try:
+            self._learn(usage)
+        except Exception as error:
+            self._objects.notices.fault("weighing a cache object", error)
+
+    def _learn(self, usage: Usage) -> None:
         objects, keys, now, last = self._objects, self._keys, self._now, len(self._keys) - 1
         with objects.lock:
             demand = Demand(0, now)

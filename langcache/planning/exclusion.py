@@ -16,8 +16,8 @@ def markers_pay(
     *,
     warm_tokens: int,
     repeated_tokens: int,
-    own_chance: float = 0.0,
-    goes_on: float = 0.0,
+    own_chance: float,
+    goes_on: float,
     rules: Rules,
     rates: Rates,
 ) -> bool:

@@ -3,6 +3,7 @@
 import asyncio
 
 import pytest
+from google.oauth2.credentials import Credentials
 from langchain_core.messages import HumanMessage, SystemMessage
 
 from langcache import LangCache
@@ -74,6 +75,15 @@ def test_no_object_is_made_where_it_would_not_pay(fake, cache, gap):
 def test_other_generations_get_none(fake, cache, model):
     ask(cache.wrap(fake.chat_model(f"google_genai:{model}")), fake, 6)
     assert methods(fake) == []
+
+
+def test_on_vertex_an_object_belongs_to_the_project(fake, cache):
+    where = {"project": "ours", "location": "global", "credentials": Credentials("token")}
+    ask(cache.wrap(fake.chat_model(FLASH, vertexai=True, api_key=None, **where)), fake, 4)
+    [made] = [r for r in fake.requests if r.url.endswith("/cachedContents")]
+    assert made.url.endswith("/v1beta1/projects/ours/locations/global/cachedContents")
+    assert made.body["model"].startswith("projects/ours/locations/global/publishers/google/models/")
+    assert "cachedContent" in fake.requests[-1].body
 
 
 def test_an_idle_object_is_deleted(fake, cache):

@@ -71,7 +71,6 @@ def test_every_recording_gives_the_providers_own_counts(provider):
             usage = events_of(exchange)[-1].get("usage") or {}
             if provider == "openrouter" and "cost" in usage and not usage.get("is_byok"):
                 assert calls[0].cost_usd == pytest.approx(usage["cost"]), where
-    print(provider, played)
     assert played
 
 
@@ -148,6 +147,5 @@ def test_every_usage_body_gives_its_counts_and_the_price_that_genai_prices_gives
         priced += 1
         if bill.total != pytest.approx(theirs * usage.surcharge):
             unequal.append((bill.total, theirs, body))
-    print(counted, priced)
     assert unequal == []
     assert counted > 1500 and priced > 900

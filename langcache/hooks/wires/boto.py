@@ -162,8 +162,7 @@ def _resender(send: Any, client: Any, name: str, request: Json, model: Any) -> R
         key: _STREAMING.sub("", request[key]) for key in ("url", "url_path")
     }
 
-    # These belong to the first request, and the second holds its prompt.
-    template["context"] = without(request["context"], "retries", "input_params")
+    template["context"] = without(request["context"], "retries")  # the first request's count
 
     def resend(body: Json) -> Any:
         context = dict(template["context"])
