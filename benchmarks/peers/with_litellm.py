@@ -1,10 +1,12 @@
 """LiteLLM, given messages in OpenAI's chat format."""
 
+import asyncio
 import logging
 import time
 
 import litellm
 from litellm.constants import DEFAULT_COOLDOWN_TIME_SECONDS
+from litellm.litellm_core_utils.logging_worker import GLOBAL_LOGGING_WORKER
 from litellm.router_python_host import PythonHost
 
 from benchmarks.traffic import CHARS_PER_TOKEN
@@ -21,6 +23,7 @@ class Client:
     def __init__(self, model, urls, setting, sleep) -> None:
         self.model, self.setting = model, setting
         litellm.enable_anthropic_prompt_caching = setting.get("automatic", False)
+        litellm.logging_callback_manager._reset_all_callbacks()  # an earlier router's pins
         PythonHost.sleep = staticmethod(sleep)
         self.routes = [
             {"model": f"anthropic/{model}", "api_base": url, "api_key": "dummy"} for url in urls
@@ -55,6 +58,9 @@ class Client:
             store.flush_local_counters()
         self.last_call = now
         await self.router.acompletion("primary", **request)
+        # Pins are stored in the background, which the simulated minute to the next turn outruns.
+        await asyncio.sleep(0.002)
+        await GLOBAL_LOGGING_WORKER.flush()
         for name, _ in store.active_sync(self.router.get_model_ids()):
             self.cooling.setdefault(name, time.time())
 

@@ -63,7 +63,6 @@ async def serve(module: str) -> None:
         else:
             tools = arguments["tools"]
             await asyncio.gather(*(client.send(each, tools) for each in arguments["prompts"]))
-        await asyncio.sleep(0.002)  # LiteLLM updates its routing state in background tasks
         tell(done=True)
 
 
