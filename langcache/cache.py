@@ -154,7 +154,7 @@ class LangCache:
             policy: "ordered" prefers the routes as listed, and "cheapest" by expected cost.
             select: Names a call's preferred route, given its messages and metadata.
             max_wait: The most seconds that a call waits for failing routes to recover.
-            max_stay: The most seconds that a warm cache keeps a conversation from its preferred route.
+            max_stay: The most seconds that warmth keeps a conversation from its preferred route.
             max_retries: Attempts for each call, beyond one on each route.
             usd_per_second: How much a second of waiting must save.
             stall_timeout: Seconds of silence after which a stream has failed.

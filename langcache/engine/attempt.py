@@ -87,7 +87,7 @@ class Attempt:
         """Open the record, and return the body to send."""
         engine, intent, dialect = self._engine, self._intent, self._route.dialect
         body = self._written.body if self._written else None
-        if intent.only_quote or (intent.kind == "prewarm" and body is None):
+        if body is None and intent.is_ours:
             raise Unsent
         if intent.kind == "prewarm" and body:
             try:

@@ -86,6 +86,6 @@ class Flight:
         except Exception as error:
             self.attempt = None
             self.engine.notices.fault("reading a request", error)
-            if self.intent.only_quote or self.intent.kind == "prewarm":
+            if self.intent.is_ours:
                 raise Unsent from None
         return self.attempt

@@ -63,6 +63,11 @@ class Intent:
     """For the same prompt again, by the provider's counts."""
     calls: list[Call] = field(default_factory=list)
 
+    @property
+    def is_ours(self) -> bool:
+        """No caller wants the answer, so it must never go out as it came."""
+        return self.only_quote or self.kind == "prewarm"
+
 
 class Offer(NamedTuple):
     """A summary that could be written during a pause, while the cache still holds the history."""

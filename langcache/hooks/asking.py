@@ -15,8 +15,8 @@ from langchain_core.outputs import ChatResult
 from langcache.compaction.summary import Ask, Steps
 from langcache.engine.requests import Intent, Unsent
 from langcache.hooks.handler import Handler
+from langcache.hooks.seam import reaches
 from langcache.hooks.tickets import Ticket, issued, setting
-from langcache.hooks.wires import integration_of
 from langcache.ledger.records import Call
 
 T = TypeVar("T")
@@ -100,8 +100,7 @@ class Asker:
 
     def _quotes(self, model: BaseChatModel) -> bool:
         """Otherwise the request would be sent."""
-        reached = integration_of(type(model)) or model._llm_type == "langcache-fallback"
-        return bool(reached) and self.handler.engine.settings.mode != "off"
+        return reaches(model) and self.handler.engine.settings.mode != "off"
 
     def _streams(self, model: BaseChatModel) -> bool:
         return model is self.streams or model._should_stream(async_api=False)

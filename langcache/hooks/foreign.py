@@ -1,6 +1,6 @@
 """Removes markers that an integration would choke on, or pass to the model as content."""
 
-from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any
 
 from langchain_core.messages import BaseMessage
@@ -17,23 +17,26 @@ ARGUMENTS = {
     "openrouter": ("prompt_cache_retention",),
 }
 """By SDK: other providers' arguments, for which it raises an error."""
+_content = attrgetter("content")
 
 
-def clean_messages(messages: Sequence[BaseMessage], native: frozenset[str]) -> list[BaseMessage]:
+def clean_messages(messages: list[BaseMessage], native: frozenset[str]) -> list[BaseMessage]:
+    contents = list(map(_content, messages))
+    if set(map(type, contents)) == {str}:
+        return messages
     foreign, cleaned = MARKERS - native, list(messages)
-    suspect = foreign | {"extras"}
-    for index, message in enumerate(messages):
-        if isinstance(content := message.content, str):
-            continue
-        if any(isinstance(block, dict) and not suspect.isdisjoint(block) for block in content):
+    unsuspected = (foreign | {"extras"}).isdisjoint
+    for index, content in enumerate(contents):
+        if not isinstance(content, str) and not all(map(unsuspected, content)):
             blocks = [_unmarked(b, foreign) if isinstance(b, dict) else b for b in content]
             if blocks != content:
-                cleaned[index] = message.model_copy(update={"content": _restored(blocks)})
+                cleaned[index] = messages[index].model_copy(update={"content": _restored(blocks)})
     return cleaned
 
 
 def clean_arguments(kwargs: dict[str, Any], sdk: str) -> dict[str, Any]:
-    return without(kwargs, *ARGUMENTS.get(sdk, ()))
+    names = ARGUMENTS.get(sdk, ())
+    return kwargs if kwargs.keys().isdisjoint(names) else without(kwargs, *names)
 
 
 def _unmarked(block: dict[str, Any], foreign: frozenset[str]) -> dict[str, Any]:

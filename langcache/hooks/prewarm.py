@@ -11,8 +11,8 @@ from langchain_core.runnables import RunnableBinding, RunnableConfig
 
 from langcache.engine.requests import Intent, Unsent
 from langcache.hooks.handler import Handler
+from langcache.hooks.seam import reaches
 from langcache.hooks.tickets import INTENT, setting
-from langcache.hooks.wires import integration_of
 
 
 class Prewarm:
@@ -25,7 +25,7 @@ class Prewarm:
                 "prewarm() takes a chat model, or the result of its bind_tools(), "
                 f"not {type(model).__name__}."
             )
-        self.possible = handler.engine.optimizes and integration_of(type(bound)) is not None
+        self.possible = handler.engine.optimizes and reaches(bound)
         if handler.engine.optimizes and not self.possible:
             name = type(bound).__name__
             handler.engine.notices.warn(("prewarm", name), "Cannot prewarm a %s.", name)

@@ -51,6 +51,13 @@ def _install_wire(wire: str, sdk: str) -> bool:
     return True
 
 
+def reaches(model: BaseChatModel) -> bool:
+    """Whether this model's requests pass through our hands, so that we can hold one back."""
+    if integration := integration_of(type(model)):
+        return _install_wire(integration.wire, integration.sdk)
+    return model._llm_type == "langcache-fallback"
+
+
 def _ticket_for(messages: Sequence[BaseMessage]) -> Ticket | None:
     if (flight := FLIGHT.get()) and flight.attempt is None:
         return None  # a call of `super()`, or of a model that this one delegates to

@@ -38,19 +38,20 @@ BEFORE_4_5 = re.compile(r"claude-3|(opus|sonnet)-4(?![-.][5-9]\b)")
 MINIMUMS = (
     (r"opus-4[-.][56]|haiku-4", 4096),
     (r"opus-4[-.]7|3[-.]5-haiku|3-haiku", 2048),
-    (r"claude-3|-4\b|sonnet-5(?![-.][1-9]\b)", 1024),
+    (r"claude-3|[a-z]-4\b|sonnet-5(?![-.][1-9]\b)", 1024),
     (r"", 512),
 )
 # https://platform.claude.com/docs/en/build-with-claude/preserved-thinking
 # A model that is not listed is taken to be newer, and so to bind its thinking and always think.
-UNBOUND_THINKING = re.compile(r"claude-3|-4\b")
-OPTIONAL_THINKING = re.compile(r"claude-3|-4\b|(sonnet|haiku)-5[-.]5|-5(?![-.][1-9]\b)")
+# Sonnet 5.5 came after the first models that bind it, and nothing says that it does not.
+_OLDER = r"claude-3|[a-z]-4\b|[a-z]-5(?![-.][1-9]\b)|haiku-5[-.]5"
+UNBOUND_THINKING = re.compile(_OLDER)
+OPTIONAL_THINKING = re.compile(_OLDER + r"|sonnet-5[-.]5")
 
 _KINDS: dict[str, Kind] = {
     "thinking": "thinking",
     "redacted_thinking": "thinking",
     "image": "media",
-    "document": "media",
     "compaction": "summary",
 }
 _BEDROCK_METRICS = {
@@ -187,7 +188,7 @@ def _stripped(block: Json) -> tuple[Json, int | None]:
     ttl, block = marker_ttl(block, MARKER, FIVE_MINUTES), unmarked(block)
     for key in ("content", "source"):
         inner = block.get(key)
-        if not isinstance(inner, list | dict):
+        if inner is None or not isinstance(inner, (list, dict)):
             continue
         nested = [
             _stripped(each) if isinstance(each, dict) else (each, None)
@@ -243,7 +244,9 @@ def _result(index: int, block: Json) -> Part:
         )
     return Part(
         index=index,
-        kind="media" if tokens else "result",
+        kind="media"
+        if tokens and any(each.get("type") == "image" for each in result or ())
+        else "result",
         content=result_content(block["tool_use_id"], [result] if block.get("is_error") else result),
         text=result if isinstance(result, str) else None,
         name=block["tool_use_id"],
@@ -325,8 +328,8 @@ def _sum(passes: list[Json]) -> Usage:
     split = {HOUR: long, FIVE_MINUTES: max(0, written - long)} if states_ttls else {}
     usage = Usage(plain + read + written, output, read, written, split)
     # Other servers of this format may leave a count out, which is not to say that it is 0.
-    if all(counts.get("cache_read_input_tokens") is None for counts in passes):
-        usage.read = None
     if all(counts.get("cache_creation_input_tokens") is None for counts in passes):
         usage.written = None
+        if all(counts.get("cache_read_input_tokens") is None for counts in passes):
+            usage.read = None
     return usage

@@ -72,6 +72,13 @@ async def test_prewarming_makes_the_first_call_a_read(is_async, bare, fake, cach
     assert cache.report().uncached_input_cost_usd == cache.report().calls[1].uncached_input_cost_usd
 
 
+def test_a_fallback_model_prewarms_its_first_route(bare, fake, cache):
+    model = cache.fallback(bare, fake.chat_model("anthropic:claude-opus-5"))
+    call = cache.prewarm(model, [SYSTEM])
+    model.invoke(PROMPTS[0])
+    assert fake.requests[1].read_tokens == call.write_tokens >= 3000
+
+
 def test_a_request_that_cannot_be_prewarmed_is_not_sent(fake, cache, warnings):
     thinking = {"type": "enabled", "budget_tokens": 1024}
     assert (

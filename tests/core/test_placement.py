@@ -7,6 +7,7 @@ from langchain_core.messages import AIMessage, HumanMessage, SystemMessage, Tool
 
 from benchmarks import prefixes, workloads
 from langcache import LangCache, build_prompt
+from langcache.providers import anthropic
 from langcache.testing import Fault, Reply
 from tests.core.helpers import LOOKUP, SYSTEM, causes, converse, markers, text, tool_round
 
@@ -321,3 +322,22 @@ def test_the_builder_puts_stable_layers_first(bare, fake, cache):
         cache.wrap(bare).invoke(prompt)
     assert fake.requests[1].read_tokens >= 3500
     assert [block["text"] for block in prompt[1].content] == ["It is noon.", "Hello?"]
+
+
+@pytest.mark.parametrize(
+    ("model", "binds", "always_thinks"),
+    [
+        ("claude-3-7-sonnet-20250219", False, False),
+        ("us.anthropic.claude-sonnet-4-5-20250929-v1:0", False, False),
+        ("claude-opus-5", False, False),
+        ("claude-haiku-5-5", False, False),
+        ("claude-sonnet-5-5", True, False),
+        ("anthropic/claude-opus-5.5", True, True),
+        ("claude-opus-5-5", True, True),
+        ("claude-fable-5-1", True, True),
+        ("claude-sonnet-6-4", True, True),
+    ],
+)
+def test_which_models_bind_their_thinking(model, binds, always_thinks):
+    assert anthropic.claude_rules(model).binds_thinking == binds
+    assert anthropic.always_thinks(model) == always_thinks

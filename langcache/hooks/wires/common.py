@@ -8,7 +8,7 @@ import msgspec
 from pydantic import SecretStr
 
 from langcache.engine.flight import Flight
-from langcache.engine.requests import Request
+from langcache.engine.requests import Request, Unsent
 from langcache.providers.base import Json
 
 PING_TIMEOUT_S = 60.0
@@ -34,10 +34,13 @@ def read(
     if flight is None:
         return None
     try:
-        return reader(flight, *args)
+        if request := reader(flight, *args):
+            return request
     except Exception as error:
         flight.engine.notices.fault("reading a request", error)
-        return None
+    if flight.intent.is_ours and flight.attempt is None:
+        raise Unsent
+    return None
 
 
 def feed_json(flight: Flight, text: bytes | str) -> None:
