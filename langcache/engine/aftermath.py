@@ -30,6 +30,10 @@ def conclude(
         survey.route.scale = tokens / survey.prompt.tokens
     if counted and (plan.decision.is_turn or survey.previous):
         inquest.diagnose(engine, plan, call, counted, reply.miss_reason)
+    previous, decision = survey.previous, plan.decision
+    if survey.outcome and previous and counted and (counted.read or 0) >= previous.input_tokens:
+        # The provider did not mind a change that we took for a break, and it has the last word.
+        survey.outcome, decision.outcomes = None, previous.outcomes
     with engine.store.lock:
         entry = note_entries(engine, plan, call.at, counted)
         if plan.decision.is_turn and not call.error:

@@ -59,7 +59,10 @@ def _inquire(
         return None
     change = None if survey.resumed else _change(survey, texts, previous)
     if change is None:
-        return Change(_why_unread(survey, max(survey.seen, default=None), marks)), possible - read
+        cause = _why_unread(survey, max(survey.seen, default=None), marks)
+        if cause == Cause.PROVIDER_MISS and _adds_an_image(survey):
+            return Change(Cause.SETTINGS_CHANGED, "images"), possible - read
+        return Change(cause), possible - read
     written = [prefix for prefix in survey.seen.values() if prefix.expires]
     longest = max(written, key=lambda prefix: prefix.tokens, default=None)
     if change.cause == Cause.HISTORY_CHANGED and longest and longest.expires <= survey.now:
@@ -86,6 +89,12 @@ def _change(survey: Survey, texts: Texts, previous: Conversation) -> Change | No
     if kept < min(previous.length, len(history.blocks)):
         return find_change("messages", history, texts.get(previous.digests.messages))
     return None
+
+
+def _adds_an_image(survey: Survey) -> bool:
+    """Where a first image loses the history, nothing says that a further one does not."""
+    added = survey.prompt.history.blocks[survey.kept_blocks :]
+    return "images" in survey.reading.settings and any(block.kind == "media" for block in added)
 
 
 def _head_change(survey: Survey, texts: Texts, before: Digests) -> Change | None:

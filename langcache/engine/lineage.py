@@ -53,14 +53,16 @@ class Lineage:
     def find(self, table: Table[Conversation], texts: Texts, compacted: bool) -> Link | None:
         threaded = table.get(self._thread) if self._thread else None
         if threaded and self._shared_with(threaded) == threaded.length:
-            return Link(threaded, self._turn > threaded.examples, threaded.length)
+            appended = threaded.length < len(self._history.blocks)
+            return Link(threaded, appended or self._turn > threaded.examples, threaded.length)
         if (found := self._find(table, threaded, compacted)) is None:
             return None
         previous, continues = found
         shared = self._shared_with(previous)
         if shared < previous.length and (earlier := texts.get(previous.digests.messages)):
             shared = self._history.shared_with(earlier)
-        return Link(previous, continues, shared)
+        appended = shared == previous.length < len(self._history.blocks)
+        return Link(previous, continues or appended, shared)
 
     def keys(self) -> list[bytes]:
         end = len(self._history.blocks) - 1

@@ -84,6 +84,12 @@ def edit_a_message(model, history, fake):
     history[3] = HumanMessage(history[3].content[:100] + "edited")
 
 
+def add_images(model, history, fake):
+    image = {"type": "image", "base64": "iVBORw0KGgo=", "mime_type": "image/png"}
+    history.append(HumanMessage([image]))
+    history += [model.invoke(history), HumanMessage([image])]
+
+
 def summarize(model, history, fake):
     history[1:-2] = [HumanMessage("Summary: all is well.")]
 
@@ -101,6 +107,7 @@ def summarize(model, history, fake):
         ),
         (lambda model, *_: model.bind(model="claude-opus-5"), "model_changed", None),
         (edit_a_message, "history_changed", "messages[2]"),
+        (add_images, "settings_changed", "images"),
         (summarize, "compacted", "messages"),
     ],
 )

@@ -39,6 +39,13 @@ def test_a_long_step_is_bridged_to_the_previous_write(restarted, bare, fake, cac
     assert fake.requests[1].read_tokens >= fake.requests[0].input_tokens - 8
 
 
+def test_a_request_that_adds_to_the_last_without_a_reply_reads_it(bare, fake, cache):
+    history = [SYSTEM, HumanMessage("Go"), *tool_round(0)]
+    cache.wrap(bare).invoke(history)
+    cache.wrap(bare).invoke([*history, HumanMessage("Hurry.")])
+    assert fake.requests[1].read_tokens == fake.requests[0].input_tokens
+
+
 def test_an_entry_is_found_after_many_turns_elsewhere(claude, fake, cache):
     history = converse(claude, 2)
     converse(cache.wrap(fake.chat_model("openai:gpt-5.6-sol")), 30, history, tokens=20)
