@@ -10,7 +10,6 @@ import argparse
 import asyncio
 import base64
 import copy
-import json
 import logging
 import random
 import statistics
@@ -30,8 +29,9 @@ from langgraph.graph import START, MessagesState, StateGraph
 from benchmarks.traffic import print_table, prose, question, tool_schemas
 from langcache import LangCache
 
+STATEFUL = ("node", "graph", "checkpointer", "middleware", "everything")
 GROWTH = 0.2
-"""A conversation starts again once it has grown by this share, or by three rounds."""
+"""A conversation starts again once it has grown by this share, after three to nine rounds."""
 
 
 def _respond(request: httpx2.Request) -> httpx2.Response:
@@ -54,10 +54,7 @@ def _respond(request: httpx2.Request) -> httpx2.Response:
             "choices": [{"index": 0, "finish_reason": "stop", "message": message}],
             "usage": usage | {"prompt_tokens_details": details},
         }
-    return httpx2.Response(200, content=json.dumps({"id": "r", "model": "m", **body}), headers=JSON)
-
-
-JSON = {"content-type": "application/json"}
+    return httpx2.Response(200, json={"id": "r", "model": "m", **body})
 
 
 def chat_model(provider: str):
@@ -113,22 +110,36 @@ def contenders(way: str, model, schemas, is_async: bool, options: dict):
         for s in schemas
     ]
     if way == "middleware":
-        return create_agent(model, tools), create_agent(model, tools, middleware=[cache.middleware()]), {}
-    routes, middleware = cache.fallback(model, chat_model("openai")), cache.middleware(compact=compact)
+        return (
+            create_agent(model, tools),
+            create_agent(model, tools, middleware=[cache.middleware()]),
+            {},
+        )
+    routes, middleware = (
+        cache.fallback(model, chat_model("openai")),
+        cache.middleware(compact=compact),
+    )
     return create_agent(model, tools), create_agent(routes, tools, middleware=[middleware]), {}
 
 
-def _round(rng: random.Random) -> list:
-    call = {"name": "tool_1", "args": {"query": question(rng, 10), "page": 1}, "id": f"c{rng.getrandbits(48)}"}
-    return [AIMessage(prose(rng, 40), tool_calls=[call]), ToolMessage(prose(rng, 250), tool_call_id=call["id"])]
+def tool_round(rng: random.Random) -> list:
+    call = {
+        "name": "tool_1",
+        "args": {"query": question(rng, 10), "page": 1},
+        "id": f"c{rng.getrandbits(48)}",
+    }
+    return [
+        AIMessage(prose(rng, 40), tool_calls=[call]),
+        ToolMessage(prose(rng, 250), tool_call_id=call["id"]),
+    ]
 
 
-def _start(rng: random.Random, system: str, size: int, images: bool) -> list:
+def opening(rng: random.Random, system: str, size: int, images: bool) -> list:
     content = [{"type": "text", "text": question(rng)}]
     for _ in range(4 if images else 0):
         data = base64.b64encode(rng.randbytes(2**20)).decode()
         content.append({"type": "image", "base64": data, "mime_type": "image/png"})
-    rounds = (message for _ in range(size // 2 - 2) for message in _round(rng))
+    rounds = (message for _ in range(size // 2 - 2) for message in tool_round(rng))
     return [SystemMessage(system), HumanMessage(content), *rounds]
 
 
@@ -137,7 +148,7 @@ def measure(way: str, provider: str, size: int, is_async: bool, options: dict) -
     rng, loop = random.Random(size), asyncio.new_event_loop()
     system, schemas = prose(rng, 1000), tool_schemas(rng, 10, 40)
     plain, cached, config = contenders(way, chat_model(provider), schemas, is_async, options)
-    takes_state = way in ("node", "graph", "checkpointer", "middleware", "everything")
+    takes_state = way in STATEFUL
 
     def timed(runnable, messages, config) -> float:
         given = {"messages": messages} if takes_state else messages
@@ -151,14 +162,17 @@ def measure(way: str, provider: str, size: int, is_async: bool, options: dict) -
     calls = max(8, min(240, 30_000 // size)) // (3 if way == "images" else 1)
     without, with_it, first = [], [], []
     while len(with_it) < calls:
-        history, thread = _start(rng, system, size, way == "images"), {"thread_id": str(rng.random())}
+        history, thread = (
+            opening(rng, system, size, way == "images"),
+            {"thread_id": str(rng.random())},
+        )
         new = history
-        for step in range(min(calls + 1, max(4, int(size * GROWTH / 2)))):
+        for step in range(min(calls + 1, min(10, max(4, int(size * GROWTH / 2))))):
             sent = new if way == "checkpointer" else history
             sides = [(plain, {}, without), (cached, config, with_it if step else first)]
             for runnable, extra, times in sides[:: rng.choice([1, -1])]:
                 times.append(timed(runnable, copy.copy(sent), {"configurable": thread} | extra))
-            new = _round(rng)
+            new = tool_round(rng)
             history = history + new
     loop.close()
     return [statistics.median(times) for times in (without, with_it, first)]
@@ -190,10 +204,22 @@ def main() -> None:
                     for size in options.sizes
                 ]
                 name = f"{way}, {provider}" if way == "handler" else way
-                rows.append([name, *(" / ".join(f"{t[1] / t[0]:.2f}" for t in both) for both in timings)])
+                rows.append(
+                    [name, *(" / ".join(f"{t[1] / t[0]:.2f}" for t in both) for both in timings)]
+                )
                 if way == "handler":
-                    rows.append(["… on a history not seen before", *(" / ".join(f"{t[2] / t[0]:.2f}" for t in both) for both in timings)])
-                    rows.append(["… without langcache, ms", *(" / ".join(f"{t[0] * 1000:.1f}" for t in both) for both in timings)])
+                    rows.append(
+                        [
+                            "… on a history not seen before",
+                            *(" / ".join(f"{t[2] / t[0]:.2f}" for t in both) for both in timings),
+                        ]
+                    )
+                    rows.append(
+                        [
+                            "… without langcache, ms",
+                            *(" / ".join(f"{t[0] * 1000:.1f}" for t in both) for both in timings),
+                        ]
+                    )
     print_table(["Sync / async, by messages", *(f"{size:,}" for size in options.sizes)], rows)
 
 

@@ -18,7 +18,8 @@ from benchmarks.workloads import HEALTHY, LEAKING, Step, Steps
 from langcache import LangCache
 from langcache.testing import FakeProvider
 
-CLAUDE, GPT = "anthropic:claude-sonnet-5-5", "openai:gpt-5.6-sol"
+CLAUDE, GPT = "anthropic:claude-sonnet-5-5", "openai:gpt-6.2-sol"  # both read at 0.05 of input
+DEARER_READS = "openai:gpt-5.6-sol"
 LATENCY_S = 1.0
 Workloads = Callable[[], Iterable[Steps]]
 
@@ -100,7 +101,7 @@ def main() -> None:
             w(random.Random(f"{options.seed}{n}"), options.size) for n, w in kinds.items()
         ]
 
-    for spec in CLAUDE, GPT:
+    for spec in CLAUDE, GPT, DEARER_READS:
         rows = [row(name, spec, of({name: w})) for name, w in (HEALTHY | LEAKING).items()]
         rows.append(row("the six that leak, interleaved", spec, of(LEAKING)))
         print_table([spec, "Uncached", "Stock", "langcache", "Stock ÷ langcache"], rows)

@@ -125,9 +125,9 @@ class Decision:
         return chosen
 
     def _marks(self) -> dict[Place, int]:
-        if marks := self._fresh_start():
-            return marks
         survey, warm = self._survey, None
+        if not survey.steady and (marks := self._fresh_start()):
+            return marks
         if survey.warm:
             entry = survey.seen[survey.warm]
             warm = Candidate(survey.warm, survey.tokens_at(survey.warm), 1, 1, entry.ttl)
@@ -240,7 +240,8 @@ class Decision:
 
     def _inherited(self) -> dict[Place, int]:
         """The caller's markers, each moved back to a block that can take it."""
-        prompt, inherited = self._survey.prompt, dict[Place, int]()
+        prompt = self._survey.prompt
+        inherited: dict[Place, int] = {}
         for _, section, start in prompt.sections():
             for index, ttl in section.markers.items():
                 # The marker that ends a list of tools belongs at its end, in any order.

@@ -52,6 +52,7 @@ class Lineage:
 
     def find(self, table: Table[Conversation], texts: Texts, compacted: bool) -> Link | None:
         threaded = table.get(self._thread) if self._thread else None
+        self._thread_is_known = threaded is not None
         if threaded and self._shared_with(threaded) == threaded.length:
             appended = threaded.length < len(self._history.blocks)
             return Link(threaded, appended or self._turn > threaded.examples, threaded.length)
@@ -66,13 +67,16 @@ class Lineage:
 
     def keys(self) -> list[bytes]:
         end = len(self._history.blocks) - 1
-        keys = self._keys_at(end) + (self._keys_at(self._base) if self._base != end else [])
+        keys = self._keys_at(end)
+        if self._thread and self._thread_is_known:  # it will do, whatever becomes of the history
+            return [*keys, self._thread]
+        keys += self._keys_at(self._base) if self._base != end else []
         return keys + [key for key in (self._thread, self._ending_key(end)) if key]
 
     def landmarks(self) -> dict[int, bytes]:
         blocks = self._history.blocks
-        last = range(max(0, len(blocks) - 3), len(blocks))
-        return {index: blocks[index].digest for index in (0, self._base, *last)}
+        end = len(blocks) - 1
+        return {i: blocks[i].digest for i in sorted({end, end - 1, self._base, 0})[::-1] if i >= 0}
 
     def _find(
         self, table: Table[Conversation], threaded: Conversation | None, compacted: bool
@@ -92,20 +96,20 @@ class Lineage:
     def _shared_with(self, previous: Conversation) -> int:
         """How many blocks the two histories are known to share, without the earlier one's text."""
         blocks = self._history.blocks
-        for index in sorted(previous.landmarks, reverse=True):
-            if index < len(blocks) and blocks[index].digest == previous.landmarks[index]:
+        for index, digest in previous.landmarks.items():
+            if index < len(blocks) and blocks[index].digest == digest:
                 return index + 1
         return 0
 
     def _where_to_look(self) -> Iterator[int]:
         history, turn = self._history, self._turn
         yield len(history.blocks) - 1
+        yield self._base
         for earlier in range(turn - 1, max(-1, turn - 1 - TURNS_BACK), -1):
             if history.replies[earlier]:
                 yield history.replies[earlier] - 1
             if earlier == turn - 1:  # its end may have been an unsaved note
                 yield history.reply_end(earlier)
-        yield self._base
 
     def _keys_at(self, index: int) -> list[bytes]:
         history = self._history

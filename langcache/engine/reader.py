@@ -42,12 +42,14 @@ class Reader:
         if not items:
             return Section(digest=root), 0
         ids = fingerprints(items)
-        starts = list(accumulate(ids, initial=hash((dialect, root, role))))
+        seed = hash((dialect, root, role))
+        found = self._by_start.get(sum(ids, seed))
+        if found and (whole := found()) and whole.ids == ids:
+            return whole, len(whole.blocks)
+        starts = list(accumulate(ids, initial=seed))
         known, same = None, 0
         for reference in filter(None, map(self._by_start.get, reversed(starts))):
             if known := reference():
-                if known.ids == ids:
-                    return known, len(known.blocks)
                 differing = compress(count(), map(ne, ids, known.ids))
                 same = next(differing, min(len(ids), len(known.ids)))
                 break

@@ -18,6 +18,8 @@ from langcache.state.records import Form, Site
 if TYPE_CHECKING:
     from langcache.engine.engine import Engine
 
+_AS_GIVEN: list[int] = []
+
 
 class Shape:
     """It remembers nothing until `commit`."""
@@ -34,7 +36,7 @@ class Shape:
     ) -> None:
         self._engine, self._reading = engine, reading
         self.items = reading.items
-        self._tool_set, self._tool_order, self._shares_order = b"", list[int](), False
+        self._tool_set, self._tool_order, self._shares_order = b"", _AS_GIVEN, False
         self._divider: Divider | None = None
         frozen = reading.route.rules.binds_thinking and _holds_or_awaits_thinking(reading, site)
         if frozen and link and not link.continues:
@@ -65,9 +67,11 @@ class Shape:
 
     def _ordered_tools(self, link: Link | None, frozen: bool) -> Section:
         engine, reading, tools = self._engine, self._reading, self._reading.tools
-        hashes = [block.own for block in tools.blocks]
-        self._tool_set = engine.digest(reading.root + encode(sorted(hashes)))
-        given = wanted = order_of(hashes)
+        if tools.as_set is None:
+            hashes = [block.own for block in tools.blocks]
+            tools.as_set = engine.digest(reading.root + encode(sorted(hashes))), order_of(hashes)
+        self._tool_set, given = tools.as_set
+        wanted = given
         if link and link.continues and link.previous.form.tool_set == self._tool_set:
             wanted = link.previous.form.tool_order
         elif not frozen:

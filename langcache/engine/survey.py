@@ -115,7 +115,8 @@ class Survey:
         return shrank and self.link.shared < min(previous.length, len(history.blocks)) - 1
 
     def _layers(self) -> dict[Place, str]:
-        prompt, layers = self.prompt, dict[Place, str]()
+        prompt = self.prompt
+        layers: dict[Place, str] = {}
         start, system = prompt.history_start, prompt.system_start
         named = [(system - 1, "tools")]
         named += [(i, f"system {i - system}") for i in range(max(system, start - 3), start)]

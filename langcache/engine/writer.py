@@ -15,8 +15,8 @@ def write(survey: Survey, marks: Mapping[Place, int], controls: Controls) -> Wri
     for index, edit in _edits(prompt, marks).items():
         block = prompt.blocks[index]
         by_item[prompt.role(index), block.item][block.part] = edit
-    for role, section, _ in prompt.sections():
-        for item in () if dialect.passes_markers else section.marked_items:
+    for role, section, _ in () if dialect.passes_markers else prompt.sections():
+        for item in section.marked_items:
             by_item.setdefault((role, item), {})
     for (role, item), edits in by_item.items():
         if items[role] is given[role]:

@@ -73,8 +73,10 @@ class Ticket:
 def peek(messages: Sequence[BaseMessage]) -> Ticket | None:
     """The ticket for these very messages. Of several handlers on one run, one takes the call."""
     tickets = [ticket for ticket in _TICKETS.get() if ticket.covers(messages)]
+    if len(tickets) < 2:
+        return tickets[0] if tickets else None
     run = [ticket for ticket in reversed(tickets) if ticket.run_id == tickets[-1].run_id]
-    return max(run, key=lambda ticket: ticket.handler.precedence, default=None)
+    return max(run, key=lambda ticket: ticket.handler.precedence)
 
 
 def claim(messages: Sequence[BaseMessage]) -> Ticket | None:

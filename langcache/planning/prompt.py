@@ -1,7 +1,7 @@
 """A request as a cache sees it: a run of blocks, in one shape for every provider."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from math import inf
 from operator import attrgetter
 from typing import Literal, NamedTuple
@@ -62,6 +62,8 @@ class Section(Struct, eq=False, kw_only=True, weakref=True):
     tokens: int = 0
     label: str | None = None
     """What tells its call site from others, once that has been worked out."""
+    as_set: tuple[bytes, list[int]] | None = None
+    """Likewise: a digest of its blocks in any order, and the order that they are in."""
     kept_at: float = -inf
 
     def tokens_before(self, index: int) -> int:
@@ -138,11 +140,13 @@ class Prompt:
             return "messages"
         return "system" if index >= self.system_start else "tools"
 
-    def sections(self) -> Iterator[tuple[Role, Section, int]]:
+    def sections(self) -> tuple[tuple[Role, Section, int], ...]:
         """Each section, with the index of its first block."""
-        yield "tools", self.tools, 0
-        yield "system", self.system, self.system_start
-        yield "messages", self.history, self.history_start
+        return (
+            ("tools", self.tools, 0),
+            ("system", self.system, self.system_start),
+            ("messages", self.history, self.history_start),
+        )
 
     def markable(self, index: int) -> Place | None:
         """The end of this block, or of the nearest earlier one that can take a marker."""

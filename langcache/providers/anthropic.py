@@ -119,7 +119,7 @@ class Anthropic(Dialect):
         for index, block in enumerate(_blocks(item) or [{"type": "text", "text": ""}]):
             clean, ttl = _stripped(block)
             part = _part(index, speaker, clean)
-            part.marker, part.from_model = self.rules.offered(ttl), speaker == "assistant"
+            part.marker, part.from_model = ttl and self.rules.offered(ttl), speaker == "assistant"
             yield part
 
     def settings(self, body: Json, has_media: bool) -> Json:
@@ -185,7 +185,8 @@ def _blocks(message: Json) -> list[Json]:
 
 def _stripped(block: Json) -> tuple[Json, int | None]:
     """A block without markers, and the longest TTL on it or inside it, where none may stand."""
-    ttl, block = marker_ttl(block, MARKER, FIVE_MINUTES), unmarked(block)
+    if (ttl := marker_ttl(block, MARKER, FIVE_MINUTES)) is not None:
+        block = unmarked(block)
     for key in ("content", "source"):
         inner = block.get(key)
         if inner is None or not isinstance(inner, (list, dict)):

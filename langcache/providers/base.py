@@ -273,6 +273,6 @@ def unmarked(part: Json) -> Json:
 
 def marker_ttl(part: Json, key: str, default: int) -> int | None:
     """The TTL of the marker under `key`; `FOREIGN` for any other marker."""
-    if isinstance(marker := part.get(key), Mapping):
+    if (marker := part.get(key)) and isinstance(marker, Mapping):
         return TTL_SECONDS.get(marker.get("ttl", ""), default)
     return FOREIGN if MARKER_KEYS[0] in part or MARKER_KEYS[1] in part else None

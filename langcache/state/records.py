@@ -72,7 +72,7 @@ class Conversation(Struct, array_like=True, kw_only=True):
     length: int
     """Blocks in the history."""
     landmarks: dict[int, bytes]
-    """Digests of a few of them, to compare with where the text is not in memory."""
+    """Digests of a few of them, last first, to compare with where the text is not in memory."""
     estimate: int
     input_tokens: int
     form: Form

@@ -173,7 +173,7 @@ GOALS = {
 }
 
 
-@pytest.mark.parametrize("spec", [prefixes.CLAUDE, "openai:gpt-6.2-sol"])
+@pytest.mark.parametrize("spec", [prefixes.CLAUDE, prefixes.GPT])
 @pytest.mark.parametrize("name", GOALS)
 def test_each_workload_meets_its_goal_against_stock(name, spec):
     def workload():

@@ -54,9 +54,10 @@ def feed_json(flight: Flight, text: bytes | str) -> None:
 def account_of(model: Any) -> str:
     """A key that a function supplies may rotate, and says nothing of the account."""
     fields = vars(model)
-    keys = (fields[name] for name in _KEYS if isinstance(fields.get(name), SecretStr))
-    key = next(keys, None)
-    return key.get_secret_value() if key else fields.get("credentials_profile_name") or ""
+    for name in _KEYS:
+        if name in fields and isinstance(key := fields[name], SecretStr):
+            return key.get_secret_value()
+    return fields.get("credentials_profile_name") or ""
 
 
 def timeout_of(flight: Flight) -> float | None:

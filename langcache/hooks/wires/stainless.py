@@ -56,13 +56,13 @@ def _outgoing(flight: Flight, client: Any, options: Any, absent: Any) -> Request
     if (api := APIS.get(options.url.partition("?")[0])) is None:
         return None
     fields = {**options.json_data, **(options.extra_json or {})}
-    body = {name: value for name, value in fields.items() if not isinstance(value, absent)}
+    body = {name: value for name, value in fields.items() if type(value) not in absent}
     url = str(client.base_url)
     if "openrouter.ai/" in url:
         given = {} if isinstance(options.headers, absent) else options.headers
         body = with_session(body, {**client.default_headers, **given})
     return Request(
-        api=_cloud_of(type(client)) + api,
+        api=_cloud_of(client.__class__) + api,
         url=url,
         model=body.get("model") or url.partition("/deployments/")[2].strip("/"),
         account=account_of(flight.model) or getattr(client, "project_id", None) or "",
@@ -72,6 +72,7 @@ def _outgoing(flight: Flight, client: Any, options: Any, absent: Any) -> Request
     )
 
 
+@cache
 def _cloud_of(client_class: type) -> str:
     """A cloud's client may be given any address, so its class says more than its host."""
     names = " ".join(base.__name__ for base in client_class.__mro__)
