@@ -3,8 +3,6 @@
 import asyncio
 import logging
 import random
-import statistics
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import click
@@ -164,24 +162,6 @@ class Storm:
             self.outcomes.append("whole" if shown == self.ANSWER else "garbled")
 
 
-def overhead(length, repeats, seed):
-    """Median microseconds a call: bare, cached, and cached behind a fallback. Real time."""
-    fake, rng = FakeProvider(keep_bodies=False), random.Random(seed)
-    cache, bare = LangCache(clock=fake.clock), fake.chat_model(PRIMARY)
-    models = [bare, cache.wrap(bare), cache.fallback(bare, fake.chat_model(BACKUP))]
-    history = [SystemMessage(prose(rng, 2000))]
-    for _ in range(length // 2):
-        history += [HumanMessage(prose(rng, 200)), AIMessage(prose(rng, 200))]
-    history.append(HumanMessage(question(rng)))
-    times = [[] for _ in models]
-    for _ in range(repeats):
-        for n in rng.sample(range(len(models)), len(models)):
-            began = time.thread_time()
-            models[n].invoke(history)
-            times[n].append(time.thread_time() - began)
-    return [statistics.median(taken) * 1e6 for taken in times]
-
-
 @click.command(help=__doc__)
 @click.option("--conversations", default=100, show_default=True)
 @click.option("--at-once", default=20, show_default=True)
@@ -217,19 +197,6 @@ def main(conversations, at_once, tokens, storms, seed):
     totals = [sum(outcome[name] for outcome in outcomes) for name in outcomes[0]]
     header = ["Failed attempts", "Turns answered", "Cut after a token was shown", "Lost", "Garbled"]
     print_table(header, [[failed, *totals]])
-
-    rows = []
-    for length in 2, 200:
-        bare, cached, behind = overhead(length, 300, seed)
-        rows.append(
-            [
-                length,
-                f"{bare:.0f} µs",
-                f"{behind - cached:+.0f} µs",
-                f"{(behind - cached) / bare:+.1%}",
-            ]
-        )
-    print_table(["Messages", "A bare call", "Fallback over `wrap`", "Share of the bare call"], rows)
 
 
 if __name__ == "__main__":

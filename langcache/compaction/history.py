@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import compress, count, repeat
+from operator import attrgetter, contains
 
 from langchain_core.messages import BaseMessage, SystemMessage
 from msgspec.structs import replace
@@ -21,6 +23,8 @@ from langcache.state.texts import Texts
 
 ENTRY_BYTES = 1000
 LENGTHS_KEPT = 64
+UNSTEADY = 3
+_content, _metadata = attrgetter("content"), attrgetter("response_metadata")
 
 
 def split(messages: Sequence[BaseMessage]) -> tuple[list[BaseMessage], list[BaseMessage]]:
@@ -33,9 +37,9 @@ def split(messages: Sequence[BaseMessage]) -> tuple[list[BaseMessage], list[Base
 
 def footprint(messages: Sequence[BaseMessage]) -> int:
     """Roughly, in bytes."""
-    contents = (message.content for message in messages)
-    text = sum(len(each if isinstance(each, str) else encode(each)) for each in contents)
-    return text + ENTRY_BYTES * len(messages)
+    contents = list(map(_content, messages))
+    blocks = encode(list(compress(contents, map(isinstance, contents, repeat(list)))))
+    return sum(map(len, contents)) + len(blocks) + ENTRY_BYTES * len(messages)
 
 
 @dataclass
@@ -63,15 +67,17 @@ class History:
         self.record = UNTOUCHED
         self.spare: Spare | None = None
         """Set while the record is not yet in the history."""
+        self.unsteady = False
+        """Its start is unlike that of any of its several compactions."""
         self._resolve()
 
     def count(self) -> Count | None:
         """Of the prompt before the latest reply, if this view extends it."""
         if self.spare or self.last_reply < self.record.dropped:
             return None
-        count = read(self.messages[self.last_reply], COUNT, Count)
+        found = read(self.messages[self.last_reply], COUNT, Count)
         # That prompt may have ended in a note or two that the thread does not keep.
-        return count if count and 0 <= count.messages - self.last_reply <= 2 else None
+        return found if found and 0 <= found.messages - self.last_reply <= 2 else None
 
     def lead(self) -> list[BaseMessage]:
         return view.lead(self.messages, self.record)
@@ -102,15 +108,17 @@ class History:
         return self._scope, "lengths", *(hash(message.text) for message in self.messages[:1])
 
     def _resolve(self) -> None:
-        messages = self.messages
-        carriers = [i for i, message in enumerate(messages) if RECORD in message.response_metadata]
+        carriers = self._carriers(RECORD)
         if self._adopt_spare(carriers[-1] if carriers else -1) or not carriers:
             return
         if self._adopt_stored(carriers[-1:]):
             return
         # The history was edited. Replies since were written to a view that is gone.
-        self._adopt_stored(carriers[:-1])
+        self.unsteady = not self._adopt_stored(carriers[:-1]) and len(carriers) >= UNSTEADY
         self.change()
+
+    def _carriers(self, key: str) -> list[int]:
+        return list(compress(count(), map(contains, map(_metadata, self.messages), repeat(key))))
 
     def _adopt_stored(self, carriers: Sequence[int]) -> bool:
         records = [r for i in carriers if (r := read(self.messages[i], RECORD, Record))]
@@ -126,8 +134,7 @@ class History:
         known = self._texts.get(self._index_key()) or ()
         if not (known := [(length, seen) for length, seen in known if seen > last_carrier]):
             return False
-        backwards = range(self.last_reply, -1, -1)
-        counted = next((i for i in backwards if COUNT in self.messages[i].response_metadata), -1)
+        counted = max(self._carriers(COUNT), default=-1)
         lengths = [length for length, seen in known if seen > counted]
         for hashed in reversed(digests(self.messages, lengths).values()):
             spare = self._texts.get((self._scope, hashed))

@@ -1,6 +1,9 @@
 """What a reply's `response_metadata` holds. Users store it, so it changes only with its format."""
 
 from collections.abc import Iterable, Sequence
+from functools import cache
+from itertools import compress, count, repeat
+from operator import itemgetter
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
@@ -13,6 +16,7 @@ COUNT = "langcache_prompt"
 T = TypeVar("T")
 Index = Annotated[int, msgspec.Meta(ge=0)]
 _lines = msgspec.json.Encoder(enc_hook=str, order="sorted").encode_lines
+_type, _content, _call = itemgetter("type"), itemgetter("content"), itemgetter("id", "name", "args")
 
 
 class Record(msgspec.Struct, frozen=True, kw_only=True):
@@ -55,8 +59,9 @@ UNTOUCHED = Record(format=1)
 
 def read(message: BaseMessage, key: str, kind: type[T]) -> T | None:
     """`None` for what is damaged, or of a format that this version does not know."""
+    stored = message.response_metadata.get(key)
     try:
-        return msgspec.convert(message.response_metadata.get(key), kind)
+        return None if stored is None else msgspec.convert(stored, kind)
     except msgspec.ValidationError:
         return None
 
@@ -66,7 +71,7 @@ def digests(history: Sequence[BaseMessage], lengths: Iterable[int]) -> dict[int,
     state, start, found = xxh3_128(), 0, {}
     for length in sorted(set(lengths)):
         if length <= len(history):
-            state.update(_lines([_essence(vars(message)) for message in history[start:length]]))
+            state.update(_lines(_essences(history[start:length])))
             start, found[length] = length, state.hexdigest()
     return found
 
@@ -75,9 +80,15 @@ def digest(messages: Sequence[BaseMessage]) -> str:
     return digests(messages, [len(messages)])[len(messages)]
 
 
-def _essence(fields: dict[str, Any]) -> tuple[object, ...]:
+def _essences(messages: Sequence[BaseMessage]) -> list[tuple[object, ...]]:
     """What the model reads: no message id or metadata, and a merged stream equals a whole reply."""
-    role = fields["type"][:2].lower()
-    if calls := fields.get("tool_calls"):
-        return role, fields["content"], [(c["id"], c["name"], c["args"]) for c in calls]
-    return role, fields["content"], fields.get("tool_call_id")
+    fields = list(map(vars, messages))
+    links: list[Any] = list(map(dict.get, fields, repeat("tool_call_id")))
+    for index in compress(count(), map(dict.get, fields, repeat("tool_calls"))):
+        links[index] = [*map(_call, fields[index]["tool_calls"])]
+    return list(zip(map(_role, map(_type, fields)), map(_content, fields), links, strict=True))
+
+
+@cache
+def _role(kind: str) -> str:
+    return kind[:2].lower()

@@ -1,6 +1,6 @@
 """What a user says about compaction."""
 
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from typing import TYPE_CHECKING, Literal, get_args
 
 from langcache.planning.compaction import KEEP_AT_MOST, Band
@@ -46,8 +46,10 @@ class Compaction:
     _: KW_ONLY
     early: int | None = None
     instruction: str = INSTRUCTION
-    model: "BaseChatModel | None" = None
-    cold_model: "BaseChatModel | None" = None
+    model: "BaseChatModel | str | None" = None
+    cold_model: "BaseChatModel | str | None" = None
+    writer: "BaseChatModel | None" = field(default=None, init=False, repr=False)
+    """Whichever of those two was given."""
 
     def __post_init__(self) -> None:
         if self.strategy not in get_args(Strategy):
@@ -56,12 +58,12 @@ class Compaction:
         self._check_sizes()
         check_instruction(self.instruction)
         models = [name for name in ("model", "cold_model") if getattr(self, name) is not None]
-        for name in models:
-            check_model(name, getattr(self, name))
-            if self.strategy != "summarize":
-                raise ValueError(f"{name} writes summaries, so it needs strategy='summarize'.")
         if len(models) > 1:
             raise ValueError("Give model or cold_model, not both: model writes every summary.")
+        for name in models:
+            if self.strategy != "summarize":
+                raise ValueError(f"{name} writes summaries, so it needs strategy='summarize'.")
+            object.__setattr__(self, "writer", chat_model(name, getattr(self, name)))
 
     def band(self, window: int | None) -> Band:
         """The thresholds for a model with this context window."""
@@ -94,11 +96,15 @@ def check_instruction(instruction: object) -> None:
         raise ValueError(f"instruction must be some text, not {instruction!r}.")
 
 
-def check_model(name: str, model: object) -> None:
+def chat_model(name: str, model: object) -> "BaseChatModel":
     from langchain_core.language_models import BaseChatModel
 
+    if isinstance(model, str):
+        from langchain.chat_models import init_chat_model
+
+        model = init_chat_model(model)
     if not isinstance(model, BaseChatModel):
         raise TypeError(
-            f"{name} must be a chat model, such as init_chat_model() returns for a model's name, "
-            f"not {type(model).__name__}."
+            f'{name} must be a chat model or a "provider:model" string, not {type(model).__name__}.'
         )
+    return model

@@ -2,7 +2,9 @@
 
 from bisect import bisect_right
 from collections.abc import Sequence
-from itertools import accumulate, pairwise
+from functools import cached_property
+from itertools import accumulate, chain, compress, filterfalse, pairwise, repeat
+from operator import itemgetter, not_
 from typing import Any
 
 from langchain_core.messages import BaseMessage
@@ -15,24 +17,39 @@ MEDIA_TOKENS = 1000
 MEDIA = frozenset({"image", "image_url", "file", "document", "audio", "input_audio", "video"})
 CALLS = frozenset({"tool_use", "tool_call", "function_call"})
 STEPS_RECALLED = 8
+FEW = 6
+"""Messages, which are quicker to size one by one."""
 SCALE_PRIOR = 500
 """Tokens. What a provider adds to a short prompt says nothing of how it counts text."""
+
+_content, _name, _args = itemgetter("content"), itemgetter("name"), itemgetter("args")
 
 
 def estimate(message: BaseMessage) -> float:
     fields = vars(message)
-    content, calls = fields["content"], fields.get("tool_calls")
-    if isinstance(content, str):
-        size = _length(content)
-    else:
-        size = sum(_block_length(block, bool(calls)) for block in content)
-    for call in calls or ():
+    size = _length(text) if isinstance(text := fields["content"], str) else _blocks_length(fields)
+    for call in fields.get("tool_calls") or ():
         size += len(call["name"]) + len(encode(call["args"]))
     return size / CHARS_PER_TOKEN
 
 
 def total(messages: Sequence[BaseMessage]) -> float:
-    return sum(map(estimate, messages))
+    """The sum of their estimates, with no Python step for a message of plain text."""
+    if len(messages) <= FEW:
+        return sum(map(estimate, messages))
+    fields = list(map(vars, messages))
+    contents = list(map(_content, fields))
+    is_text = list(map(isinstance, contents, repeat(str)))
+    texts = list(compress(contents, is_text))
+    size = sum(map(len, texts))
+    size += sum(_length(text) - len(text) for text in filterfalse(str.isascii, texts))
+    if len(texts) < len(contents):
+        size += sum(map(_blocks_length, compress(fields, map(not_, is_text))))
+    calls: list[Any] = list(filter(None, map(dict.get, fields, repeat("tool_calls"))))
+    if calls := list(chain.from_iterable(calls)):
+        punctuation = len(calls) + 1
+        size += sum(map(len, map(_name, calls))) + len(encode([*map(_args, calls)])) - punctuation
+    return size / CHARS_PER_TOKEN
 
 
 def scale_of(tokens: float, estimated: float) -> float:
@@ -41,6 +58,10 @@ def scale_of(tokens: float, estimated: float) -> float:
 
 def _length(text: str) -> int:
     return len(text) if text.isascii() else len(text.encode(errors="replace"))
+
+
+def _blocks_length(fields: dict[str, Any]) -> int:
+    return sum(map(_block_length, fields["content"], repeat(bool(fields.get("tool_calls")))))
 
 
 def _block_length(block: Any, has_calls: bool) -> int:
@@ -71,16 +92,20 @@ class Sizes:
     ) -> None:
         """`counted` is the position of a reply, and the size of the prompt that it answered."""
         self._kept = kept
-        self._before = list(accumulate(map(estimate, kept), initial=0.0))
-        opening = total(lead)
-        self.estimate = head + opening + self._before[-1]
+        opening, history = total(lead), total(kept)
+        self.estimate = head + opening + history
         self.tokens = round(self.estimate * scale)
         if counted:
             position, tokens = counted
-            scale = scale_of(tokens, head + opening + self._before[position])
-            self.tokens = round(tokens + (self._before[-1] - self._before[position]) * scale)
+            added = total(kept[position:])
+            scale = scale_of(tokens, self.estimate - added)
+            self.tokens = round(tokens + added * scale)
         self.scale, self.lead = scale, round(opening * scale)
-        self.head = max(0, self.tokens - self.lead - self.between(0, len(kept)))
+        self.head = max(0, self.tokens - self.lead - round(history * scale))
+
+    @cached_property
+    def _before(self) -> list[float]:
+        return list(accumulate(map(estimate, self._kept), initial=0.0))
 
     def between(self, start: int, end: int) -> int:
         return round((self._before[end] - self._before[start]) * self.scale)

@@ -8,6 +8,8 @@ from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import BaseMessage, HumanMessage, get_buffer_string
 
 from langcache.engine.requests import Intent, Quote
+from langcache.fallback.errors import AllRoutesFailedError
+from langcache.fallback.limits import limit_of, with_limit
 from langcache.providers.failures import Trouble, classify
 
 T = TypeVar("T")
@@ -45,6 +47,9 @@ Steps = Generator[Ask, BaseMessage | None, T]
 
 
 def overflowed(error: BaseException) -> bool:
+    """Whether a shorter prompt might be answered."""
+    if isinstance(error, AllRoutesFailedError):
+        return error.window is not None
     return classify(error).trouble == Trouble.OVERFLOW
 
 
@@ -83,15 +88,18 @@ class Writer(NamedTuple):
         tries = [(self, ""), (self, REMINDER)]
         if self.extends:
             tries.append((self._replace(arguments=None), ""))
-        room: dict[str, int] = {}
+        room = 0
         for writer, reminder in tries:
             ask = writer.request(history, reminder)
-            reply = yield ask._replace(arguments={**ask.arguments, **room})
+            if room:
+                model, arguments = with_limit(ask.model, ask.arguments, room)
+                ask = ask._replace(model=model, arguments=arguments)
+            reply = yield ask
             assert reply is not None
             if (flaw := _flaw(reply)) is None:
                 return reply.text.strip()
-            if not CUT_SHORT.isdisjoint(_stops(reply)):
-                room = _more_room(ask)
+            if not CUT_SHORT.isdisjoint(_stops(reply)) and (limit := _limit_met(ask, reply)):
+                room = max(limit, ROOMY_OUTPUT)
         raise NoSummaryError(f"the reply {flaw}")
 
 
@@ -122,8 +130,8 @@ def _flaw(reply: BaseMessage) -> str | None:
     return None if reply.text.strip() else "was empty"
 
 
-def _more_room(ask: Ask) -> dict[str, int]:
-    for name in "max_tokens", "max_output_tokens":
-        if limit := ask.arguments.get(name) or getattr(ask.model, name, None):
-            return {name: max(limit, ROOMY_OUTPUT)}
-    return {}
+def _limit_met(ask: Ask, reply: BaseMessage) -> int | None:
+    if not hasattr(ask.model, "author_of"):
+        return limit_of(ask.model, ask.arguments)
+    model, own = ask.model.author_of(reply)  # a fallback, whose routes have the limits
+    return limit_of(model, {**own, **ask.arguments})

@@ -1,6 +1,7 @@
 """One model call's compaction: whether, where and how. It sends nothing itself."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -27,6 +28,7 @@ from langcache.compaction.summary import (
 from langcache.engine.engine import Engine
 from langcache.engine.hashing import encode
 from langcache.engine.requests import Intent, Origin, Quote, profile_of
+from langcache.fallback.errors import AllRoutesFailedError
 from langcache.planning import compaction as timing
 from langcache.planning.compaction import Lapse, Prospect
 from langcache.planning.prompt import CHARS_PER_TOKEN
@@ -37,6 +39,10 @@ DENSEST = 3
 """Tokens for each estimated one, at worst."""
 FITS = 0.9
 """Of the window: what a summary request may take, where it cannot take everything."""
+UNSTEADY = (
+    "The start of a history has changed since each of its summaries, so another is being written. "
+    "If that happens on every call, move what changes to a system message or to the end."
+)
 
 
 @dataclass
@@ -69,7 +75,7 @@ class Turn:
     _recovered: bool = field(default=False, init=False)
 
     def __post_init__(self) -> None:
-        self._window: int | None = profile_of(self.model).get("max_input_tokens")
+        self._window = _window_of(self.model)
         self._band = self.settings.band(self._window)
         self._scope = self.origin.tenant, self.origin.thread, self.settings.strategy
         # A thinking budget requires a tool turn's thinking. Models that bind it take no budget.
@@ -90,16 +96,26 @@ class Turn:
         if not self.engine.optimizes or self.intent.kind != "call" or self._surely_small():
             return
         band, sizes = self._band, self.sizes
-        if sizes.tokens < band.early and not self._writes_may_be_waste():
+        # No step was larger than the prompt, so the trigger is within one step only from half.
+        watches = 2 * sizes.tokens >= band.trigger and self._writes_may_be_waste()
+        if sizes.tokens < band.early and not watches:
             return
         cut = self._cut(band.keep)
         if reason := (yield from self._reason(cut.prospect)):
             yield from self._try_to_compact(cut, reason)
-        elif self._writes_may_be_waste() and (known := self.latest.quote):
+        elif watches and (known := self.latest.quote):
             self.intent.last_use = timing.last_use(band, cut.prospect, known.rates, known.ttl)
 
     def recover(self, error: Exception) -> Steps[None]:
         """After the prompt overflowed the window: make it fit for one more try, or raise."""
+        if not (isinstance(error, AllRoutesFailedError) and error.window):
+            return (yield from self._make_fit(error))
+        self._window = error.window
+        with suppress(CompactionError):
+            return (yield from self._make_fit(error))
+        raise error  # the outage is the cause, and not the size
+
+    def _make_fit(self, error: Exception) -> Steps[None]:
         tokens = self.sizes.tokens
         cut = self._cut(min(self._band.keep, tokens / 2, (self._window or tokens) / 2))
         if self._recovered or cut.prospect.saving <= 0:
@@ -136,10 +152,10 @@ class Turn:
 
     def pause_costs(self) -> Lapse | None:
         """Of summarizing during the pause after this call, if the band allows that."""
-        after, settings, band = self.intent.after, self.settings, self._band
-        if not (after and after.priced and settings.early and after.tokens >= band.early):
+        after, band = self.intent.after, self._band
+        if not (after and after.priced and self.settings.early and after.tokens >= band.early):
             return None
-        if settings.strategy != "summarize" or settings.model or not allows_text(self.arguments):
+        if self._writes_may_be_waste():
             return None
         prospect = self._cut(band.keep).prospect
         if not timing.worth_a_cut(band, prospect, band.early):
@@ -191,8 +207,10 @@ class Turn:
         return self._count.tokens + DENSEST * added < self._band.early
 
     def _writes_may_be_waste(self) -> bool:
-        """A summary by the same model reads the last write. Nothing else does."""
-        return self.settings.strategy != "summarize" or self.settings.model is not None
+        """A summary that extends the conversation reads the last write. Nothing else does."""
+        settings = self.settings
+        by_own_model = settings.strategy == "summarize" and settings.model is None
+        return not (by_own_model and allows_text(self.arguments))
 
     def _cut(self, keep: float) -> Cut:
         sizes, record, task, summary = self.sizes, self._history.record, None, 0
@@ -272,6 +290,8 @@ class Turn:
         history = self._history
         end = history.record.dropped + cut.position
         if self.settings.strategy == "summarize":
+            if history.unsteady:
+                self.engine.notices.warn(("unsteady", self.origin.place), UNSTEADY)
             yield from self._summarize(end, reason, cut.prospect.summary)
         elif self.settings.strategy == "trim":
             self._change(dropped=end, task=cut.task)
@@ -285,10 +305,22 @@ class Turn:
         self._look()
 
     def _summarize(self, end: int, reason: str, length: int) -> Steps[None]:
+        position = end - self._history.record.dropped
+        writer, shown = yield from self._choose_writer(position, reason, length)
+        try:
+            yield from self._write(writer, shown, end)
+        except Exception as error:
+            if not self.settings.cold_model or writer.model is self.model:
+                raise
+            message = "A summary by cold_model failed: %s. The conversation's own model writes it."
+            self.engine.notices.warn((message, _describe(error)), message, _describe(error))
+            yield from self._write(self._own_writer(reason), 0, end)
+
+    def _write(self, writer: Writer, shown: int, end: int) -> Steps[None]:
         """In one request if that fits the window, and otherwise part by part."""
         history = self._history
-        writer, shown = yield from self._choose_writer(end - history.record.dropped, reason, length)
-        room = (profile_of(writer.model).get("max_input_tokens") or float("inf")) * FITS
+        window = self._window if writer.model is self.model else _window_of(writer.model)
+        room = (window or float("inf")) * FITS
         while (position := end - history.record.dropped) > 0:
             sizes = self.sizes
             spare_room = room - sizes.head - sizes.lead
@@ -310,13 +342,13 @@ class Turn:
     def _choose_writer(self, position: int, reason: str, length: int) -> Steps[tuple[Writer, int]]:
         """And how many of the kept messages it is to see."""
         settings, history, own = self.settings, self._history, self._own_writer(reason)
-        if settings.model:
-            return Writer(settings.model, settings.instruction, reason), position
+        other = settings.writer and Writer(settings.writer, settings.instruction, reason)
+        if other and settings.model:
+            return other, position
         # The warm entry ends where the previous request did, and can only be read whole.
         warm = own.extends and not (yield from self._cold())
         shown = max(position, history.last_reply - history.record.dropped) if warm else position
-        if settings.cold_model:
-            other = Writer(settings.cold_model, settings.instruction, reason)
+        if other:
             ours = yield from quote(own.request([*self._lead, *self._kept[:shown]]))
             theirs = yield from quote(other.request([*self._lead, *self._kept[:position]]))
             if ours and theirs and ours.priced and theirs.priced:
@@ -347,6 +379,10 @@ class Turn:
                 f"about {sizes.between(largest, largest + 1):,} tokens."
             )
         return text + " Shorten it, or use a model with a larger window."
+
+
+def _window_of(model: BaseChatModel) -> int | None:
+    return profile_of(model).get("max_input_tokens")
 
 
 def _describe(error: Exception) -> str:

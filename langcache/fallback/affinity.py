@@ -10,7 +10,7 @@ from langcache.engine.requests import Origin, Quote
 from langcache.planning.prompt import Digest
 from langcache.state.store import PRIVATE, Table
 
-REPLY_TYPES = ("ai", "AIMessageChunk")
+REPLY_TYPES = frozenset({"ai", "AIMessageChunk"})
 SAMPLE = 256
 """Characters from each end of a message that go into a key."""
 

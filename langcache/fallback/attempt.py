@@ -1,16 +1,16 @@
 """One attempt on one route: a direct call of its model, which starts no second run."""
 
 from collections.abc import AsyncGenerator, AsyncIterator, Generator, Iterator
-from contextlib import ExitStack, aclosing, closing
-from dataclasses import replace
+from contextlib import ExitStack, aclosing, closing, contextmanager
 from types import TracebackType
 
 from langchain_core.language_models.chat_models import generate_from_stream
 from langchain_core.messages import AIMessageChunk, BaseMessage
 from langchain_core.outputs import ChatGenerationChunk, ChatResult
 
-from langcache.engine.requests import Unsent
+from langcache.engine.requests import Intent, Unsent
 from langcache.fallback.journey import Journey
+from langcache.fallback.limits import limit_of
 from langcache.fallback.replies import Replies, shows_something
 from langcache.hooks import tickets
 from langcache.hooks.handler import reported_usage
@@ -35,18 +35,13 @@ class Attempt:
         outer, left = standing.intent, journey.left_behind()
         if (outer.only_quote or outer.kind == "prewarm") and route not in self._router.reached:
             raise Unsent
-        self._intent = replace(
-            outer,
-            reason="; ".join(filter(None, [outer.reason, self._step.reason])) or None,
-            switched_from=left.name if left else None,
-            waited_s=outer.waited_s + self._step.pause,
-            in_fallback=True,
-            max_retries=0,
-            timeout=outer.timeout or self._timeout(),
-            quote=None,
-            after=None,
-            calls=[],
-        )
+        self._intent = intent = Intent(**vars(outer))
+        intent.reason = "; ".join(filter(None, [outer.reason, self._step.reason])) or None
+        intent.switched_from = left.name if left else None
+        intent.waited_s += self._step.pause
+        intent.in_fallback, intent.max_retries = True, 0
+        intent.timeout = outer.timeout or self._timeout()
+        intent.quote, intent.after, intent.calls = None, None, []
         self._limiter = None if outer.only_quote else self._model.rate_limiter
         self._replies = Replies(route)
         self._booked = not self._router.on
@@ -146,21 +141,33 @@ class Attempt:
                 await chunks.aclose()
         self._replies.end()
 
-    def _sending(self) -> ExitStack:
-        """Hands the request to the engine, and rides on its one trip to a shared store."""
-        journey, router, stack = self._journey, self._router, ExitStack()
-        store, standing = router.engine.store, journey.standing
+    @contextmanager
+    def _sending(self) -> Iterator[None]:
+        """Hands the request to the engine."""
+        router, metadata = self._router, self._journey.standing.metadata
         if not router.on:
-            return stack
-        ticket = stack.enter_context(
-            tickets.issued(router.handler, self._messages, standing.metadata, self._intent)
-        )
-        stack.callback(lambda: setattr(self, "_booked", ticket.close()))
-        if store.shared and journey.pulled:
+            yield
+            return
+        ticket = tickets.Ticket(router.handler, self._messages, metadata, object(), self._intent)
+        ticket.arm()
+        try:
+            if router.engine.store.shared:
+                with self._sharing_the_trip():
+                    yield
+            else:
+                yield
+        finally:
+            self._booked = ticket.close()
+
+    def _sharing_the_trip(self) -> ExitStack:
+        """Health and affinity ride on the engine's one trip to a shared store."""
+        journey, router, stack = self._journey, self._router, ExitStack()
+        store = router.engine.store
+        if journey.pulled:
             stack.enter_context(store.no_pull())
-        elif store.shared and not journey.failures:
+        elif not journey.failures:
             stack.enter_context(store.also_pull(router.healths, *(r.key for r in router.routes)))
-            keys = standing.trail.shared_keys
+            keys = journey.standing.trail.shared_keys
             stack.enter_context(store.also_pull(router.affinities, *keys, then=journey.reconsider))
         return stack
 
@@ -169,8 +176,7 @@ class Attempt:
         options = self._router.options
         if self._streams:
             return options.stall_timeout
-        most = self._kwargs.get("max_tokens") or vars(self._model).get("max_tokens")
-        if not isinstance(most, int):
+        if not isinstance(most := limit_of(self._model, self._kwargs), int):
             return options.answer_timeout
         return min(options.answer_timeout, options.stall_timeout + most / SLOWEST_TOKENS_PER_S)
 

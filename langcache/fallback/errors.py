@@ -18,12 +18,18 @@ class FailedAttempt(NamedTuple):
 
 
 class AllRoutesFailedError(ModelError):
-    """`attempts` holds every failure, the primary's first. That one is also the cause."""
+    """`attempts` holds every failure, the primary's first. That one is also the cause.
 
-    def __init__(self, attempts: Sequence[FailedAttempt]) -> None:
-        super().__init__(attempts)
-        self.attempts = list(attempts)
+    If the prompt was too long for some routes, `window` is the most tokens that one of them takes.
+    """
+
+    def __init__(self, attempts: Sequence[FailedAttempt], window: int | None = None) -> None:
+        super().__init__(attempts, window)
+        self.attempts, self.window = list(attempts), window
         self.is_retryable = any(attempt.trouble == Trouble.TRANSIENT for attempt in attempts)
 
     def __str__(self) -> str:
-        return "\n  ".join(["No route answered.", *map(str, self.attempts)])
+        lines = ["No route answered.", *map(str, self.attempts)]
+        if self.window:
+            lines.append(f"A route might take this prompt if it were under {self.window:,} tokens.")
+        return "\n  ".join(lines)

@@ -40,6 +40,9 @@ class Health(Struct, array_like=True, frozen=True, gc=False):
         until = now + max(rest, barred) if rest or barred else 0.0
         return Health(failures, since, now, took_s, until, now + barred)
 
+    def has_just_stalled(self, now: float) -> bool:
+        return self.took_s >= SLOW_FAILURE_S and now - self.tried_at < self.took_s
+
     def probed(self, now: float) -> "Health":
         return replace(self, tried_at=now, rests_until=now + max(PROBE_S, self.took_s))
 

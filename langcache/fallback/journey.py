@@ -69,6 +69,8 @@ class Journey:
         return None if before is self.step.route else before
 
     def _first_step(self) -> Step:
+        if self.standing.is_settled():
+            return Step(self.standing.ranked[0], None)
         step = self._choose(self.standing.ranked)
         barred = self.router.health(step.route).barred_until - self._clock.now()
         waits = 0 < barred <= self._options.max_wait and not self.standing.intent.only_quote
@@ -145,4 +147,14 @@ class Journey:
         attempts = sorted(self.failures, key=lambda a: self.router.by_name[a.route].position)
         if all(attempt.trouble == Trouble.OVERFLOW for attempt in attempts):
             raise attempts[0].error  # as it is, for compaction to act on
-        raise AllRoutesFailedError(attempts) from attempts[0].error
+        raise AllRoutesFailedError(attempts, self._largest_outgrown()) from attempts[0].error
+
+    def _largest_outgrown(self) -> int | None:
+        """Of the windows of routes that were skipped for their size, or that overflowed."""
+        standing, latest = self.standing, self._latest
+        windows = [
+            route.window or standing.text_tokens // 2
+            for route in standing.ranked
+            if route not in latest or latest[route][0].trouble == Trouble.OVERFLOW
+        ]
+        return max(windows, default=0) or None

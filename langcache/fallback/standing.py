@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import compress, count
+from operator import attrgetter
 from typing import Any
 
 from langchain_core.messages import BaseMessage
@@ -10,6 +12,7 @@ from langchain_core.messages import BaseMessage
 from langcache.engine.requests import Intent, Quote, Unsent
 from langcache.fallback import travel
 from langcache.fallback.affinity import REPLY_TYPES, Affinity, Trail
+from langcache.fallback.health import HEALTHY
 from langcache.fallback.router import Router
 from langcache.fallback.routes import Json, Route, Target, target_for
 from langcache.hooks import tickets
@@ -21,6 +24,7 @@ STALE_GROWTH = 1.25
 """A cold route is quoted again once the prompt has grown so much, since prices have tiers."""
 WARM_PROBE_S = 2.0
 """How often a resting route is tried for conversations that are warm on it."""
+_type = attrgetter("type")
 
 
 class Standing:
@@ -35,10 +39,11 @@ class Standing:
         self.router, self.metadata, self.intent = router, metadata, intent
         self._messages, self._kwargs = messages, kwargs
         self._engine, self._options = router.engine, router.options
-        self._replies = [n for n, message in enumerate(messages) if message.type in REPLY_TYPES]
+        self._replies = list(compress(count(), map(REPLY_TYPES.__contains__, map(_type, messages))))
         self.origin = tickets.origin_of(metadata)
         self.trail = Trail(self._engine.digest, router.scope, self.origin, messages, self._replies)
         self._selected = self._select()
+        self._by_cost = self._options.policy == "cheapest" and not self._selected
         self.ranked = router.routes
         if self._selected:
             self.ranked = sorted(router.routes, key=lambda route: route is not self._selected)
@@ -59,12 +64,14 @@ class Standing:
             target = travel.without_deepseek_thinking(target, self._messages)
         return travel.outgoing(route, target, self._messages, self._replies, self.router.issuers)
 
+    def is_settled(self) -> bool:
+        """The usual case, with nothing to weigh: the conversation is where it belongs, and well."""
+        first = self.ranked[0]
+        return self.current is first and not self._by_cost and self.router.health(first) == HEALTHY
+
     def choose(self, routes: Sequence[Route]) -> tuple[Route, str | None]:
         """Of these routes, in order of rank. No reason is given for the usual choice."""
         now, current, first = self._engine.clock.now(), self.current, self.ranked[0]
-        by_cost = self._options.policy == "cheapest" and not self._selected
-        if current is first is routes[0] and not by_cost and self.is_open(first, now):
-            return first, None
         roomy = [route for route in routes if self.fits(route)] or routes
         usable = [route for route in roomy if self.is_open(route, now)]
         home = current or first
@@ -74,7 +81,7 @@ class Standing:
             soonest = min(roomy, key=lambda route: self.router.health(route).barred_until)
             return soonest, "tried though it rests: no other route is left"
         best = usable[0]
-        if by_cost:
+        if self._by_cost:
             names = [route.name for route in usable]
             choice = routing.cheapest(
                 names, current.name if current else None, self._prospects(usable), self._pace(now)
@@ -90,14 +97,17 @@ class Standing:
         return self.router.by_name[choice.route], choice.reason
 
     def is_open(self, route: Route, now: float) -> bool:
-        return route in self.probing or self.router.health(route).rests_until <= now
+        health = self.router.health(route)
+        # The summary may just have stalled there, and one turn is not to sit through that twice.
+        shunned = self.intent.compacted and health.has_just_stalled(now)
+        return route in self.probing or (health.rests_until <= now and not shunned)
 
     def fits(self, route: Route) -> bool:
         """The conversation's own route is left to say for itself that it has run out of room."""
         if route is self.current or not route.window:
             return True
         quoted = [quote.tokens for quote in self.fresh.values() if quote]
-        return (min(quoted) if quoted else self._text_tokens) <= route.window
+        return (min(quoted) if quoted else self.text_tokens) <= route.window
 
     def patience(self, route: Route, other: Route) -> float:
         here, options = self.prospect(route), self._options
@@ -197,7 +207,7 @@ class Standing:
         return pace if output is None else pace._replace(output_tokens=output)
 
     @cached_property
-    def _text_tokens(self) -> int:
+    def text_tokens(self) -> int:
         sizes = (len(m.content if isinstance(m.content, str) else m.text) for m in self._messages)
         return sum(sizes) // CHARS_PER_TOKEN
 

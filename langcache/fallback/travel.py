@@ -4,13 +4,16 @@ The same history always gives the same copy, or the route's cache would never be
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from hashlib import blake2b
+from itertools import compress, repeat
+from operator import attrgetter
 from typing import Any, cast
 
 from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
 
 from langcache.fallback.affinity import REPLY_TYPES
+from langcache.fallback.limits import NAMES, limit_of, with_limit
 from langcache.fallback.routes import STAMP, Json, Route, Target
 from langcache.hooks.foreign import clean_messages
 from langcache.providers.base import without
@@ -32,6 +35,8 @@ _CONTROLS = {
     "openai": _OPENAI_CONTROLS,
 }
 """The markers and cache arguments that each family of classes takes."""
+_SIGNATURE = STAMP, "model_provider"
+_metadata = attrgetter("response_metadata")
 
 
 class Issuers:
@@ -42,12 +47,21 @@ class Issuers:
         self._by_name = {route.name: route for route in routes}
         self._by_family = {route.family: route for route in reversed(routes)}
 
-    def of(self, reply: BaseMessage) -> Route | None:
+    def foreign(
+        self, route: Route, messages: list[BaseMessage], replies: Sequence[int]
+    ) -> set[int]:
+        """Which of these replies another route wrote. There are many of them, and few authors."""
+        metadata = list(map(_metadata, map(messages.__getitem__, replies)))
+        columns: Iterable[Any] = (map(dict.get, metadata, repeat(key)) for key in _SIGNATURE)
+        authors = list(zip(*columns, strict=True))
+        others = {author for author in set(authors) if self._of(*author) is not route}
+        return set(compress(replies, map(others.__contains__, authors))) if others else set()
+
+    def _of(self, name: Any, family: Any) -> Route | None:
         """A reply from before the fallback is taken for that of the first route of its format."""
-        metadata = reply.response_metadata
-        if route := self._by_name.get(metadata.get(STAMP, "")):
+        if route := self._by_name.get(name):
             return route
-        if (family := metadata.get("model_provider")) is None:
+        if family is None:
             return self._primary
         return self._by_family.get(family) or self._by_family.get(None)
 
@@ -59,15 +73,9 @@ def outgoing(
     replies: Sequence[int],
     issuers: Issuers,
 ) -> tuple[Target, list[BaseMessage]]:
-    name = route.name
-    foreign = {
-        n
-        for n in replies
-        if messages[n].response_metadata.get(STAMP) != name and issuers.of(messages[n]) is not route
-    }
-    if foreign and not foreign.isdisjoint(_open_turn(messages)):
-        target = _without_budgeted_thinking(target)
-    if foreign:
+    if foreign := issuers.foreign(route, messages, replies):
+        if not foreign.isdisjoint(_open_turn(messages)):
+            target = _without_budgeted_thinking(target)
         messages = _translated(messages, foreign, route)
     if route.position:  # the caller's own cache controls and model name were meant for the primary
         native = _CONTROLS.get(route.family or "", frozenset())
@@ -75,6 +83,9 @@ def outgoing(
         unknown = (_CLAUDE_CONTROLS | _OPENAI_CONTROLS | {"model"}) - native
         own = {name: value for name, value in route.target.kwargs.items() if name in unknown}
         target = Target(target.model, without(target.kwargs, *unknown) | own)
+    model, kwargs = target
+    if route.family and not NAMES.isdisjoint(kwargs) and (limit := limit_of(model, kwargs)):
+        target = Target(*with_limit(model, kwargs, limit))
     return target, messages
 
 

@@ -8,7 +8,7 @@ from langchain_core.messages import AnyMessage, BaseMessage
 from langchain_core.runnables import Runnable, RunnableConfig, RunnableLambda
 
 from langcache.compaction import recall
-from langcache.compaction.settings import INSTRUCTION, Compaction, check_instruction, check_model
+from langcache.compaction.settings import INSTRUCTION, Compaction, chat_model, check_instruction
 from langcache.compaction.summary import Steps
 from langcache.compaction.turn import Latest, Turn
 from langcache.hooks import layer
@@ -58,7 +58,7 @@ def handler_for(handler: Handler, compact: Compaction) -> Handler:
 
 
 def summarizer(
-    handler: Handler, *, model: BaseChatModel, instruction: str = INSTRUCTION
+    handler: Handler, *, model: BaseChatModel | str, instruction: str = INSTRUCTION
 ) -> Runnable[list[AnyMessage], str]:
     """Summarizes by extending the conversation's latest request, which the cache still holds.
 
@@ -66,7 +66,7 @@ def summarizer(
         model: Writes the summary from a transcript where this process did not send that request.
         instruction: What to ask for.
     """
-    check_model("model", model)
+    writer = chat_model("model", model)
     check_instruction(instruction)
     handler.recall_requests(layer.install)
 
@@ -76,7 +76,7 @@ def summarizer(
         metadata = inherited | (config.get("metadata") or {})
         sent = recall.recall(handler.engine.texts, origin_of(metadata), messages)
         asker = Asker(handler, sent.metadata if sent else metadata)
-        return asker, recall.summarize(sent, messages, model, instruction)
+        return asker, recall.summarize(sent, messages, writer, instruction)
 
     def summarize(messages: list[AnyMessage], config: RunnableConfig) -> str:
         asker, steps = plan(messages, config)

@@ -27,7 +27,7 @@ from langcache.fallback.estimates import RouteEstimate, estimates
 from langcache.fallback.journey import Journey
 from langcache.fallback.options import Options
 from langcache.fallback.router import Router
-from langcache.fallback.routes import BOUND, Bound, Json, Route, routes_of
+from langcache.fallback.routes import BOUND, STAMP, Bound, Json, Route, Target, routes_of
 from langcache.fallback.standing import Standing
 from langcache.fallback.structured import RouteParser
 from langcache.hooks import seam, tickets
@@ -36,14 +36,29 @@ from langcache.providers.base import without
 
 Messages = list[BaseMessage]
 Model = str | Runnable[LanguageModelInput, AIMessage]
+PARALLEL = "parallel_tool_calls"
+ALWAYS_PARALLEL = ("bedrock", "bedrock_converse", "google_genai")
 
 
 def fallback(handler: Handler, models: Sequence[Model], options: Options) -> "FallbackModel":
     routes = routes_of(models, handler.engine.digest)
+    for route in routes:
+        _check_callbacks(route)
     if handler.engine.settings.mode != "off":
         seam.install()
     router = Router(handler, routes, options)
     return FallbackModel(router=router, callbacks=[handler], profile=_profile(routes))
+
+
+def _check_callbacks(route: Route) -> None:
+    """A route's own callbacks are never called, so a compaction among them would never happen."""
+    callbacks = route.model.callbacks
+    handlers = callbacks if isinstance(callbacks, list) else getattr(callbacks, "handlers", ())
+    if any(isinstance(each, Handler) and each.plain is not each for each in handlers):
+        raise ValueError(
+            f"The route {route.name} was wrapped with a Compaction, which cannot work there. Wrap "
+            "the whole model instead: cache.wrap(cache.fallback(...), compact=...)."
+        )
 
 
 def _profile(routes: Sequence[Route]) -> Any:
@@ -79,6 +94,19 @@ class FallbackModel(BaseChatModel):
     ) -> list[RouteEstimate]:
         return await run_in_executor(None, self.estimate, input, config, **kwargs)
 
+    def author_of(self, reply: BaseMessage) -> Target:
+        """The route's model that wrote one of this model's replies, and what is bound to it."""
+        return self.router.by_name[reply.response_metadata[STAMP]].target
+
+    def get_token_ids(self, text: str) -> list[int]:
+        return self.router.routes[0].model.get_token_ids(text)
+
+    def get_num_tokens(self, text: str) -> int:
+        return self.router.routes[0].model.get_num_tokens(text)
+
+    def get_num_tokens_from_messages(self, messages: Messages, *args: Any, **kwargs: Any) -> int:
+        return self.router.routes[0].model.get_num_tokens_from_messages(messages, *args, **kwargs)
+
     def bind(self, **kwargs: Any) -> "FallbackBinding":
         return FallbackBinding(bound=self, kwargs=kwargs, config={})
 
@@ -92,8 +120,7 @@ class FallbackModel(BaseChatModel):
         tools = list(tools)
 
         def bind(route: Route) -> object:
-            choice = self._tool_choice(route, tool_choice)
-            return route.model.bind_tools(tools, **choice, **kwargs)
+            return route.model.bind_tools(tools, **self._tool_options(route, tool_choice, kwargs))
 
         return self._bind_each(bind)
 
@@ -169,16 +196,20 @@ class FallbackModel(BaseChatModel):
         bound = Bound(self.router.routes[0], bind)
         return self.bind(**bound.shown | {BOUND: bound})
 
-    def _tool_choice(self, route: Route, choice: Any) -> Json:
+    def _tool_options(self, route: Route, choice: Any, kwargs: Json) -> Json:
+        """Without those that the route would refuse."""
+        warn = self.router.engine.notices.warn
+        if PARALLEL in kwargs and route.family in ALWAYS_PARALLEL:
+            if kwargs[PARALLEL] is False:
+                message = "%s cannot be held to one tool call at a time."
+                warn((PARALLEL, route.name), message, route.name)
+            kwargs = without(kwargs, PARALLEL)
         forced = choice and choice not in ("auto", "none", {"type": "auto"}, {"type": "none"})
         if forced and profile_of(route.model).get("tool_choice") is False:
-            self.router.engine.notices.warn(
-                ("tool_choice", route.name),
-                "%s cannot be made to call a tool, so it is left to choose.",
-                route.name,
-            )
-            return {}
-        return {} if choice is None else {"tool_choice": choice}
+            message = "%s cannot be made to call a tool, so it is left to choose."
+            warn(("tool_choice", route.name), message, route.name)
+            return kwargs
+        return kwargs if choice is None else {"tool_choice": choice, **kwargs}
 
     @property
     def _llm_type(self) -> str:

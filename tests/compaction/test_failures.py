@@ -136,3 +136,22 @@ def test_a_fault_of_ours_sends_the_original(fake, cache, model, monkeypatch):
 
     assert cache.wrap(model, compact=SMALL).invoke(imported(6)).text == "Noted."
     assert len(fake.requests[0].body["messages"]) == 13
+
+
+def test_the_conversations_model_stands_in_for_a_failing_cold_model(fake, cache, model):
+    cheap = fake.chat_model("deepseek:deepseek-v4-flash", max_retries=0)
+    fake.fail(Fault(401), provider="deepseek")
+    wrapped = cache.wrap(model, compact=Compaction(8_000, 1_500, cold_model=cheap))
+
+    history = chat(wrapped.invoke, 5, between=lambda: fake.clock.advance(4000))
+
+    assert len(records(history)) == 1
+    assert [r.provider for r in summaries(fake)] == ["deepseek", "anthropic"]
+
+
+def test_a_history_whose_start_keeps_changing_gets_one_warning(fake, cache, caplog):
+    wrapped = cache.wrap(fake.chat_model("anthropic:claude-sonnet-5"), compact=SMALL)
+
+    chat(lambda h: wrapped.invoke([h[0], HumanMessage(f"Context {len(h)}"), *h[1:]]), 13)
+
+    assert caplog.text.count("The start of a history has changed") == 1

@@ -121,3 +121,18 @@ def test_the_example_runs(capsys):
     runpy.run_path(str(Path(__file__).parents[2] / "examples/compaction.py"), run_name="__main__")
 
     assert "The thread holds 42 messages" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("wraps", [False, True])
+def test_a_deep_agents_own_summaries_can_be_turned_off(fake, cache, model, wraps):
+    work(fake, 24)
+    model.profile = {"max_input_tokens": 20_000}
+    ours = [] if wraps else [cache.middleware(compact=SMALL)]
+    middleware = [*ours, SummarizationMiddleware(model, trigger=None)]
+    agent = create_deep_agent(model, [lookup], middleware=middleware)
+
+    (cache.wrap(agent, compact=SMALL) if wraps else agent).invoke({"messages": TASK})
+
+    assert summaries(fake)
+    assert not any(b"Context Extraction" in request.raw for request in fake.requests)
+    assert cache.report().cost_usd == pytest.approx(fake.cost_usd)

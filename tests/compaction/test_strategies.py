@@ -8,6 +8,7 @@ from langchain_core.language_models import GenericFakeChatModel
 from langchain_core.messages import AIMessage, HumanMessage, ToolMessage, convert_to_messages
 
 from langcache import Compaction, LangCache
+from langcache.compaction.sizes import estimate, total
 from langcache.compaction.view import CLEARED
 from langcache.testing import FakeProvider, Reply
 from tests import needs
@@ -165,7 +166,7 @@ def test_a_long_coding_conversation_is_never_refused(strategy):
         ({"keep": -1}, "whole number"),
         ({"strategy": "drop"}, "'summarize', 'clear_tool_results', 'trim'"),
         ({"instruction": " "}, "some text"),
-        ({"model": "gpt"}, "chat model"),
+        ({"model": 4}, "chat model"),
     ],
 )
 def test_bad_settings_raise_at_construction(arguments, words):
@@ -178,3 +179,26 @@ def test_defaults_follow_the_window(fake, cache):
     chat(cache.wrap(model, compact=Compaction()).invoke, 8)
 
     assert summaries(fake) and 7_900 < max(r.input_tokens for r in turns(fake)) < 9_000
+
+
+def test_a_summarys_writer_can_be_named_by_a_string(fake, cache, model, monkeypatch):
+    monkeypatch.setattr("langchain.chat_models.init_chat_model", fake.chat_model)
+    compact = Compaction(8_000, 1_500, model="openai:gpt-5.6-sol")
+
+    chat(cache.wrap(model, compact=compact).invoke, 5)
+
+    assert [r.provider for r in summaries(fake)] == ["openai"]
+
+
+def test_messages_size_the_same_together_and_apart():
+    calls = [{"name": "lookup", "args": {"page": n, "é": [n]}, "id": str(n)} for n in range(2)]
+    messages = [
+        HumanMessage("naïve 日本語"),
+        HumanMessage([{"type": "image", "url": "https://example.com/a.png"}, "Look."]),
+        AIMessage("Looking.", tool_calls=calls),
+        AIMessage([{"type": "tool_use", "id": "0"}], tool_calls=calls[:1]),
+        ToolMessage("", tool_call_id="0"),
+    ]
+
+    for some in messages * 3, messages[:1] * 9:
+        assert total(some) == sum(map(estimate, some))

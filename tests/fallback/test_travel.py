@@ -2,6 +2,7 @@ import copy
 from itertools import permutations
 
 import pytest
+from langchain_core.language_models import GenericFakeChatModel
 from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
 
 from langcache import LangCache
@@ -100,3 +101,26 @@ def test_deepseek_takes_over_a_tool_loop_in_every_mode(fake, mode):
     fake.fail(Fault(401), provider="anthropic")
     assert step(fake, model, history).startswith("deepseek")
     assert ("thinking" in fake.requests[-1].body) == (mode != "optimize")
+
+
+@pytest.mark.parametrize("name", SPECS)
+@pytest.mark.parametrize("limit", ["max_tokens", "max_completion_tokens", "max_output_tokens"])
+def test_common_arguments_reach_every_backup(fake, cache, name, limit):
+    model = cache.fallback(
+        route(fake, "claude", "claude-opus-5-5"), route(fake, name, max_tokens=99)
+    )
+    fake.fail(Fault(401), model="claude-opus-5-5")
+
+    model.bind_tools([LOOKUP], parallel_tool_calls=False).invoke("Hello.", **{limit: 4321})
+
+    assert fake.requests[-1].status == 200
+    assert b"4321" in fake.requests[-1].raw
+
+
+def test_tokens_are_counted_as_the_primary_counts_them(fake, cache):
+    primary = GenericFakeChatModel(messages=iter([]), custom_get_token_ids=lambda text: [1, 2])
+    model = cache.fallback(primary, route(fake, "claude"))
+
+    assert model.get_token_ids("Hello.") == [1, 2]
+    assert model.get_num_tokens("Hello.") == 2
+    assert model.get_num_tokens_from_messages([HumanMessage("Hello.")] * 3) == 6
