@@ -209,7 +209,7 @@ class LangCache:
                 await model.ainvoke(prewarm.messages, prewarm.config, stream=False)
         return next(reversed(prewarm.intent.calls), None)
 
-    def report(self, **labels: str | None) -> Report:
+    def report(self, **labels: object) -> Report:
         """The ledger so far: all of it, or that of a `thread`, `node`, `model` or `provider`."""
         report = self._engine.ledger.report()
         return report.where(**labels) if labels else report

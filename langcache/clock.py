@@ -9,6 +9,8 @@ import time
 from collections.abc import Callable
 from typing import Protocol, runtime_checkable
 
+from langcache import forking
+
 logger = logging.getLogger("langcache")
 
 CONCURRENT_TIMERS = 64
@@ -51,6 +53,10 @@ class SystemClock:
     """The real clock. One daemon thread waits for all timers, and only while there are any."""
 
     def __init__(self) -> None:
+        self.after_fork()
+        forking.watch(self)
+
+    def after_fork(self) -> None:
         self._timers: list[tuple[float, int, Timer]] = []
         self._arrival = itertools.count()
         self._changed = threading.Condition()
@@ -69,7 +75,7 @@ class SystemClock:
         timer = Timer(callback)
         with self._changed:
             heapq.heappush(self._timers, (when, next(self._arrival), timer))
-            if self._thread is None or not self._thread.is_alive():  # dead after a fork
+            if self._thread is None:
                 self._thread = threading.Thread(target=self._run, name="langcache", daemon=True)
                 self._thread.start()
             self._changed.notify()

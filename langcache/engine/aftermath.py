@@ -85,7 +85,8 @@ def note_entries(engine: "Engine", plan: Plan, sent_at: float, usage: Usage | No
         if is_exact and place == places[-1]:
             tokens = read + written
         ttl = min(marks[place], longest_ttl or marks[place])
-        entry = Entry(survey.key(place), Prefix(survey.now, tokens, sent_at + ttl, ttl), place)
+        prefix = Prefix(survey.now, tokens, sent_at + ttl, ttl, False, survey.sender(place))
+        entry = Entry(survey.key(place), prefix, place)
         engine.memory.prefixes.put(entry.key, entry.prefix, entry.prefix.lifetime)
     return entry
 
@@ -143,7 +144,7 @@ def _teach(site: Site, survey: Survey, *, ours: bool) -> None:
     """`ours` says that langcache itself compacted, which needs no predicting."""
     site.calls += 1
     site.latest = survey.digests
-    if survey.outcome is not None:
+    if survey.outcome is not None and not site.motley:
         site.outcomes = reuse.learn(site.outcomes, survey.outcome, reuse.SITE_RATE)
     if survey.previous and survey.previous.estimate > site.ceiling and not ours:
         if survey.compacted:

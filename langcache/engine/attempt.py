@@ -33,7 +33,7 @@ class Attempt:
         self._written: Written | None = None
         self._waited_s = intent.waited_s
         self._answered = self._open = False
-        self.turn = Turn(engine, self._began)
+        self.turn = Turn(engine, route, self._began)
         self.plan: Plan | None = None
         self.reply = route.dialect.reply()
 
@@ -168,6 +168,8 @@ class Attempt:
         finally:
             book(engine, self._route.dialect, call, usage, None if self._answered else error)
             self._intent.calls.append(call)
+        if plan and self.turn.awaits:
+            self.turn.judge(plan.survey, call)
 
     def _learn_refusals(self) -> None:
         names, dialect = self._refused - self._refused_before, self._route.dialect

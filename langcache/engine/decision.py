@@ -4,7 +4,7 @@ import os
 from typing import TYPE_CHECKING
 
 from langcache.engine.requests import Intent
-from langcache.engine.survey import Survey
+from langcache.engine.survey import WHOLE_OPENING, Survey
 from langcache.planning import reuse
 from langcache.planning.costs import Rates
 from langcache.planning.exclusion import markers_pay
@@ -89,7 +89,12 @@ class Decision:
             self._gap, previous.rhythm = survey.now - previous.rhythm.started, rhythm
             if self._engine.store.shared:
                 self._engine.memory.conversations.put(previous.keys[0], previous)
-            survey.site.continued = True
+        survey.site.continued |= rhythm.turn > 0
+        for key, (site, gap) in survey.senders.items():
+            site.repeats.setdefault(WHOLE_OPENING, Repeats(UNLIKELY)).observe(
+                gap, self.ttls, replaced=False
+            )
+            self._engine.memory.sites.put(key, site, site.lifetime)
         return rhythm
 
     def _turn(self) -> int:
@@ -277,6 +282,7 @@ class Decision:
             if prefix := survey.seen.get(place):
                 table.put(survey.key(place), prefix.sent_again(survey.now), prefix.lifetime)
             else:
-                table.put(survey.key(place), Prefix(survey.now, survey.tokens_at(place)))
+                prefix = Prefix(survey.now, survey.tokens_at(place), sender=survey.sender(place))
+                table.put(survey.key(place), prefix)
                 noted.append(survey.key(place))
         return noted

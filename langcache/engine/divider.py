@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING
 from xxhash import xxh3_64_digest
 
 from langcache.engine.lineage import Link
+from langcache.engine.requests import Origin
 from langcache.planning import division
+from langcache.planning.pauses import ENOUGH
 from langcache.planning.prompt import Block, Cut, Prompt, Role, Section
 from langcache.state.records import Site
 
@@ -30,35 +32,38 @@ class Divider:
         self._is_shared = engine.store.shared
         self._lessons: list[Callable[[], object]] = []
 
-    def divide(self, prompt: Prompt, link: Link | None, *, frozen: bool) -> None:
+    def divide(self, prompt: Prompt, link: Link | None, origin: Origin, *, frozen: bool) -> None:
         """Set `prompt.cuts`. If `frozen`, only as these very blocks were divided before."""
-        history, shared = prompt.history, link.shared if link else 0
+        self._prompt, self._link, self._origin, self._frozen = prompt, link, origin, frozen
         for index in range(min(BLOCKS_CONSIDERED, len(prompt.system.blocks))):
-            if cuts := self._cuts("system", prompt.system, index, frozen):
+            if cuts := self._cuts("system", prompt.system, index):
                 prompt.cuts[prompt.system_start + index] = cuts
-        for index, cuts in link.previous.form.cuts.items() if link else ():
-            if index < shared:
-                prompt.cuts[prompt.history_start + index] = cuts
-        newest = history.reply_end(prompt.turn) + 1 if prompt.turn else 0
-        if not link and newest and (cuts := self._cuts("messages", history, 0, frozen=True)):
-            prompt.cuts[prompt.history_start] = cuts
-        start = max(newest, shared)
-        for index in range(start, min(start + BLOCKS_CONSIDERED, len(history.blocks))):
-            if cuts := self._cuts("messages", history, index, frozen):
+        if link:
+            for index, cuts in link.previous.form.cuts.items():
+                if index < link.shared:
+                    prompt.cuts[prompt.history_start + index] = cuts
+        if link and link.continues:
+            return  # no other request has this history, so none could read a piece of it
+        # The first request of this conversation: its last turn, or else its first, as sent then.
+        history = prompt.history
+        start = history.reply_end(prompt.turn) + 1 if prompt.turn and link else 0
+        end = history.replies[0] if prompt.turn and not link else len(history.blocks)
+        for index in range(start, min(start + BLOCKS_CONSIDERED, end)):
+            if cuts := self._cuts("messages", history, index):
                 prompt.cuts[prompt.history_start + index] = cuts
 
     def commit(self) -> None:
         for lesson in self._lessons:
             lesson()
 
-    def _cuts(self, role: Role, section: Section, index: int, frozen: bool) -> tuple[Cut, ...]:
+    def _cuts(self, role: Role, section: Section, index: int) -> tuple[Cut, ...]:
         block = section.blocks[index]
         if not block.divisible or len(block.text) <= division.MIN_PIECE:
             return ()
-        key = self._scope + block.digest
+        key = self._digest(self._scope + block.digest)
         if (cuts := self._memory.cuts.get(key)) is None:
             before = section.blocks[index - 1].digest if index else self._root
-            cuts = () if frozen else self._choose(role, block, before)
+            cuts = () if self._frozen else self._choose(role, block, before)
         self._lessons.append(partial(self._memory.cuts.put, key, cuts))
         return cuts
 
@@ -75,12 +80,13 @@ class Divider:
         varies_at = 0 if sibling == text else division.common_prefix(text, sibling)
         if self._is_shared:
             varies_at = max(varies_at, self._varies_elsewhere(alike, before, text))
-        offset = division.cut_before(text, varies_at, previous)
+        least = self._least_piece()
+        offset = division.cut_before(text, varies_at, previous, least)
         lines, times = self._site.varying_lines.get(role, (0, 0))
         if offset:
             self._lessons.append(partial(self._note_lines, role, text, offset))
         elif times > 1 and not cuts:  # a new document in a familiar template
-            offset = division.cut_before(text, division.start_of_last(text, lines), 0)
+            offset = division.cut_before(text, division.start_of_last(text, lines), 0, least)
         elif cuts:
             self._lessons.append(partial(self._note_lines, role, text, previous))
         if offset and len(cuts) < division.MAX_CUTS:
@@ -91,6 +97,15 @@ class Divider:
             self._lessons.append(partial(self._memory.divisions.put, alike, latest))
         self._lessons.append(partial(self._keep_text, keys, text))
         return cuts
+
+    def _least_piece(self) -> int:
+        site, prompt, link = self._site, self._prompt, self._link
+        replaced = link is not None and link.continues  # so the history is lost in any case
+        hinted = bool(self._origin.thread or prompt.tools.blocks) and site.calls < ENOUGH
+        return division.least_piece(
+            goes_on=(site.continued or hinted) and not replaced,
+            history_tokens=site.ceiling - prompt.head_tokens,
+        )
 
     def _varies_elsewhere(self, alike: bytes, before: bytes, text: str) -> int:
         """By the last line ends of the latest such text on any worker, as hashes of it so far."""

@@ -6,6 +6,7 @@ from typing import Any
 
 from cachetools import LRUCache
 
+from langcache import forking
 from langcache.clock import Clock
 from langcache.engine.fanout import Writing
 from langcache.engine.keepalive import KeepAlive
@@ -60,6 +61,10 @@ class Engine:
         self.keep_alive = KeepAlive(self) if settings.keep_alive and self.optimizes else None
         self.on_close: list[Callable[[], object]] = []
         self._routes: LRUCache[tuple[str, ...], Route] = LRUCache(1024)
+        forking.watch(self)
+
+    def after_fork(self) -> None:
+        self.writers = {}
 
     def route(self, request: Request, model: Any) -> Route:
         profile = profile_of(model)

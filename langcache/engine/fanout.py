@@ -5,7 +5,9 @@ from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
+from langcache.engine.routes import Route
 from langcache.engine.survey import Survey
+from langcache.ledger.records import Call
 from langcache.planning.prompt import Place
 from langcache.state.store import Wanted
 
@@ -14,6 +16,7 @@ if TYPE_CHECKING:
 
 WORTH_WAITING = 2048
 """Tokens. For fewer, the saving is not worth a user's time."""
+SLOW_S = 600
 POLL_S = 0.05
 """How often to ask a shared store whether another worker has written."""
 
@@ -24,9 +27,10 @@ Writing = Future[bool]
 class Turn:
     """One request's part in that: the prefixes that it writes, and the one that it waits for."""
 
-    def __init__(self, engine: "Engine", began: float) -> None:
-        self._engine, self._began = engine, began
-        self.patience = engine.settings.fan_out_wait if engine.optimizes else 0.0
+    def __init__(self, engine: "Engine", route: Route, began: float) -> None:
+        self._engine, self._route, self._began = engine, route, began
+        waits = engine.optimizes and route.slow_until <= began
+        self.patience = engine.settings.fan_out_wait if waits else 0.0
         self.lease: bytes | None = None
         """The longest cold prefix that other workers may be writing too."""
         self.leads = True
@@ -82,6 +86,13 @@ class Turn:
             await engine.clock.asleep(POLL_S)
         return self._written_elsewhere()
 
+    def judge(self, survey: Survey, call: Call) -> None:
+        """Stop waiting on a route that takes longer to write than we may wait."""
+        read = call.read_tokens
+        missed = self.awaits and read is not None and read < survey.tokens_at(self.awaits) / 2
+        if missed and call.waited_s >= self.patience - POLL_S:
+            self._route.slow_until = call.at + SLOW_S
+
     def end(self, written: bool) -> None:
         """Let the calls go that wait for this one."""
         store, writing = self._engine.store, self.writing
@@ -89,7 +100,7 @@ class Turn:
             self.writing = None
             with store.lock:
                 for key in self._writes:
-                    del self._engine.writers[key]
+                    self._engine.writers.pop(key, None)
             writing.set_result(written)
         if self.lease and self.leads:
             store.release(self.lease)

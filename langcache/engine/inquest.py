@@ -53,11 +53,12 @@ def _inquire(
         return Change(Cause.BELOW_MINIMUM), 0
     if (previous := survey.previous) is None:
         return _first_request(survey, texts, usage, marks)
-    possible = survey.seen[survey.resumed].tokens if survey.resumed else previous.input_tokens
-    possible = min(possible, usage.input)
+    earlier_turn = survey.resumed or (survey.same_head and survey.steps_back)
+    longest_seen = max((prefix.tokens for prefix in survey.seen.values()), default=0)
+    possible = min(longest_seen if earlier_turn else previous.input_tokens, usage.input)
     if not falls_short(read, possible, rules):
         return None
-    change = None if survey.resumed else _change(survey, texts, previous)
+    change = None if earlier_turn else _change(survey, texts, previous)
     if change is None:
         cause = _why_unread(survey, max(survey.seen, default=None), marks)
         if cause == Cause.PROVIDER_MISS and _adds_an_image(survey):
@@ -103,7 +104,8 @@ def _head_change(survey: Survey, texts: Texts, before: Digests) -> Change | None
     role: Role
     if digests.tools != before.tools:
         role, section, old = "tools", prompt.tools, before.tools
-        rest = prompt.system.tokens if digests.system == before.system else 0
+        earlier = texts.get(before.system)
+        rest = prompt.system.tokens if earlier and earlier.digest == prompt.system.digest else 0
     elif digests.system != before.system:
         role, section, old, rest = "system", prompt.system, before.system, prompt.tools.tokens
     else:
@@ -137,9 +139,10 @@ def _first_request(
     if survey.seen and (tokens := lost(prompt.tokens_at(place := max(survey.seen)))):
         prefix = survey.seen[place]
         cause = _why_unread(survey, place, marks)
-        # Sent lately, yet with no entry: it was being written, or lay inside a longer one.
+        # Sent lately and marked, yet with no entry: it was being written, or lay in a longer one.
         lately = survey.now - prefix.sent_at <= (prefix.ttl or rules.ttls[0])
-        if lately and prefix.expires <= survey.now and (usage.written or not rules.max_marks):
+        marked = place in marks and usage.written if rules.max_marks else True
+        if lately and marked and prefix.expires <= survey.now:
             cause = Cause.COLD
         return Change(cause), tokens
     if before := survey.site.latest:
@@ -151,6 +154,6 @@ def _first_request(
                 change = None
         if change and (tokens := lost(change.reusable)):
             return change, tokens
-    if read:
+    if read and not (survey.last_turn_end and lost(prompt.tokens_at(survey.last_turn_end))):
         return None
     return Change(Cause.COLD if usage.written or not rules.max_marks else Cause.UNMARKED), 0

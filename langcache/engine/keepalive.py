@@ -183,7 +183,10 @@ class KeepAlive:
         ended = thread and self._ended.get(engine.digest(thread.encode()))
         self._allowance.get(ALLOWANCE)
         if (entry := memory.prefixes.get(series.key)) and entry.expires > series.entry.expires:
-            series.entry = entry
+            # Pings that others sent for this entry count against its limits too.
+            sent = round((entry.expires - entry.ttl - entry.sent_at) / ping_due(0, entry.ttl))
+            series.entry, series.sent = entry, max(series.sent, sent)
+            series.spent_usd = max(series.spent_usd, sent * series.ping_usd)
         if latest is None or site is None or latest.rhythm.table is None:
             return "the conversation has moved on"
         if ended and ended >= paused.rhythm.started:

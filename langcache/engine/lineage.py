@@ -1,8 +1,10 @@
 """Finds the request that this one follows. Its history decides; a thread id only helps."""
 
-import re
+import secrets
 from collections.abc import Iterator
 from typing import NamedTuple
+
+from xxhash import xxh3_128_digest
 
 from langcache.engine.hashing import encode
 from langcache.engine.requests import Origin
@@ -11,13 +13,12 @@ from langcache.state.records import Conversation
 from langcache.state.store import PRIVATE, Table
 from langcache.state.texts import Texts
 
-OPENING_CHARS = 256
 SHORT_TOKENS = 64
 """A history shorter than this could be guessed from its hash."""
 TURNS_BACK = 4
 """Other agents or workers may have taken the turns in between."""
 DISTINCT_TOKENS = 12
-_VARIABLE = re.compile(r"[a-fA-F]*\d[0-9a-fA-F-]*")
+_SALT = secrets.randbits(64)
 
 
 class Link(NamedTuple):
@@ -26,16 +27,6 @@ class Link(NamedTuple):
     """Otherwise it is another conversation that starts the same way."""
     shared: int
     """How many blocks of history both begin with."""
-
-
-def site_key(digest: Digest, origin: Origin, tools: Section, system: Section) -> bytes:
-    """One place in an application: its node, its tools and how its instructions begin."""
-    if tools.label is None:
-        tools.label = "\0".join(sorted(block.name or "" for block in tools.blocks))
-    if system.label is None:
-        opening = system.blocks[0].text[: 2 * OPENING_CHARS] if system.blocks else ""
-        system.label = _VARIABLE.sub("0", opening)[:OPENING_CHARS]
-    return digest(f"{origin.tenant}\0{origin.place}\0{system.label}\0{tools.label}".encode())
 
 
 class Lineage:
@@ -47,6 +38,7 @@ class Lineage:
         self._digest, self._site, self._head, self._history = digest, site, head, history
         self._place = origin.place.encode()
         self._turn = len(history.replies)
+        self._keys: dict[int, list[bytes]] = {}
         self._base = history.reply_end(self._turn)
         self._thread = origin.thread and digest(site + f"{origin.task}\0{origin.thread}".encode())
 
@@ -55,49 +47,62 @@ class Lineage:
         self._thread_is_known = threaded is not None
         if threaded and self._shared_with(threaded) == threaded.length:
             appended = threaded.length < len(self._history.blocks)
-            return Link(threaded, appended or self._turn > threaded.examples, threaded.length)
+            return Link(threaded, appended or self._goes_on(threaded), threaded.length)
         if (found := self._find(table, threaded, compacted)) is None:
             return None
         previous, continues = found
         shared = self._shared_with(previous)
         if shared < previous.length and (earlier := texts.get(previous.digests.messages)):
             shared = self._history.shared_with(earlier)
-        appended = shared == previous.length < len(self._history.blocks)
-        return Link(previous, continues or appended, shared)
+        return Link(previous, continues, shared)
 
     def keys(self) -> list[bytes]:
         end = len(self._history.blocks) - 1
-        keys = self._keys_at(end)
+        keys = [*self._keys_at(end)]
         if self._thread and self._thread_is_known:  # it will do, whatever becomes of the history
             return [*keys, self._thread]
         keys += self._keys_at(self._base) if self._base != end else []
         return keys + [key for key in (self._thread, self._ending_key(end)) if key]
 
+    def name(self, index: int) -> bytes:
+        """For the history up to a block, fit to leave the process."""
+        return self._keys_at(index)[0]
+
     def landmarks(self) -> dict[int, bytes]:
-        blocks = self._history.blocks
-        end = len(blocks) - 1
-        return {i: blocks[i].digest for i in sorted({end, end - 1, self._base, 0})[::-1] if i >= 0}
+        end = len(self._history.blocks) - 1
+        return {index: self.name(index) for index in (end, max(end - 1, self._base), self._base)}
 
     def _find(
         self, table: Table[Conversation], threaded: Conversation | None, compacted: bool
     ) -> tuple[Conversation, bool] | None:
+        sibling = None
         for index in self._where_to_look():
-            for key in self._keys_at(index):
-                if found := table.get(key):
-                    if threaded and threaded.id == found.id:
-                        return threaded, max(self._turn, threaded.turn) > threaded.examples
-                    return found, self._turn > found.turn
+            if found := next(filter(None, map(table.get, self._keys_at(index))), None):
+                if threaded and threaded.id == found.id:
+                    return threaded, self._goes_on(threaded)
+                if self._turn > found.turn or self._extends(found):
+                    return found, True
+                sibling = sibling or found
+        if sibling:
+            return sibling, False
         # The start of the history was rewritten.
         if threaded and (self._turn or compacted):
             return threaded, True
         ending = self._ending_key(self._history.replies[-1] - 1) if self._turn else None
         return (found, True) if ending and (found := table.get(ending)) else None
 
+    def _extends(self, previous: Conversation) -> bool:
+        return self._shared_with(previous) == previous.length < len(self._history.blocks)
+
+    def _goes_on(self, threaded: Conversation) -> bool:
+        """A thread also holds one-off requests, which may all open with the same examples."""
+        return not threaded.fresh or self._turn != threaded.turn
+
     def _shared_with(self, previous: Conversation) -> int:
         """How many blocks the two histories are known to share, without the earlier one's text."""
         blocks = self._history.blocks
         for index, digest in previous.landmarks.items():
-            if index < len(blocks) and blocks[index].digest == digest:
+            if index < len(blocks) and self.name(index) == digest:
                 return index + 1
         return 0
 
@@ -112,11 +117,13 @@ class Lineage:
                 yield history.reply_end(earlier)
 
     def _keys_at(self, index: int) -> list[bytes]:
+        if keys := self._keys.get(index):
+            return keys
         history = self._history
         block = history.blocks[index]
         is_short = block.tokens < SHORT_TOKENS
         alone = self._place + block.digest
-        keys = [PRIVATE + alone if is_short else self._digest(alone)]
+        keys = self._keys[index] = [_private(alone) if is_short else self._digest(alone)]
         if is_short or not history.replies or index < history.replies[0]:
             # Many conversations open with the same words, and only their heads tell them apart.
             keys.insert(0, self._digest(self._site + self._head + block.digest))
@@ -128,5 +135,10 @@ class Lineage:
         for start in range(end, max(-1, end - 3), -1):
             if history.blocks[end].tokens - history.tokens_before(start) >= DISTINCT_TOKENS:
                 ending = [block.own for block in history.blocks[start : end + 1]]
-                return PRIVATE + self._site + encode(ending)
+                return _private(self._site + encode(ending))
         return None
+
+
+def _private(data: bytes) -> bytes:
+    """A record lists its keys, so even these must mean nothing outside this process."""
+    return PRIVATE + xxh3_128_digest(data, _SALT)

@@ -42,12 +42,12 @@ class Plan:
         self.marks = self.decision.marks
         self.read_tokens = survey.warm_tokens
         survey.shape.commit()
-        if not survey.site.calls:
-            engine.memory.sites.put(survey.site_key, survey.site, survey.site.lifetime)
+        if survey.arrival:
+            survey.arrival.commit()
         if engine.keep_alive and survey.previous:
             engine.keep_alive.stop(self.decision.id)
-        for section in survey.prompt.tools, survey.prompt.system, survey.prompt.history:
-            engine.reader.keep(section, survey.now)
+        for name, (_, section, _) in zip(survey.digests, survey.prompt.sections(), strict=True):
+            engine.reader.keep(name, section, survey.now)
 
     def write(self, refused: frozenset[str]) -> Written:
         survey, decision, previous = self.survey, self.decision, self.survey.previous

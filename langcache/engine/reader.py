@@ -74,13 +74,12 @@ class Reader:
             section: Section = done.value[0]
             return section
 
-    def keep(self, section: Section, now: float) -> None:
+    def keep(self, name: bytes, section: Section, now: float) -> None:
         """Hold on to a section, to extend it or to compare the next request with it."""
-        if section.blocks and now - section.kept_at > RENEW_S:
-            section.kept_at = now
+        if section.blocks and (name != section.kept[0] or now - section.kept[1] > RENEW_S):
+            section.kept = name, now
             text = section.tokens * CHARS_PER_TOKEN + section.wide_bytes
-            size = text + len(section.blocks) * BLOCK_BYTES + SECTION_BYTES
-            self._texts.put(section.digest, section, size)
+            self._texts.put(name, section, text + len(section.blocks) * BLOCK_BYTES + SECTION_BYTES)
 
     def _index(self, section: Section, starts: list[int]) -> None:
         """For a request that extends it, replaces its end, or parts from it anywhere."""

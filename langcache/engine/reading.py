@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from langcache.engine.hashing import encode
-from langcache.engine.lineage import Lineage, site_key
+from langcache.engine.lineage import Lineage
 from langcache.engine.requests import Origin
 from langcache.engine.routes import Route
+from langcache.engine.sites import site_key
 from langcache.providers.base import Json
 
 if TYPE_CHECKING:

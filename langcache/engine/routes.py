@@ -16,6 +16,8 @@ class Route:
         self.rules = dialect.rules
         self.scale = 1.0
         """Real tokens for each estimated one, in the latest prompt."""
+        self.slow_until = 0.0
+        """Until then, do not wait for another call's write: the last such wait was in vain."""
         self._refused: dict[str, float] = {}
 
     def refused(self, now: float) -> frozenset[str]:

@@ -38,7 +38,7 @@ class Shape:
         self.items = reading.items
         self._tool_set, self._tool_order, self._shares_order = b"", _AS_GIVEN, False
         self._divider: Divider | None = None
-        frozen = reading.route.rules.binds_thinking and _holds_or_awaits_thinking(reading, site)
+        frozen = reading.route.rules.binds_thinking and _holds_or_awaits_thinking(reading)
         if frozen and link and not link.continues:
             link = None
         changes = engine.optimizes and not as_given
@@ -52,7 +52,7 @@ class Shape:
             prompt.orders = sent + history.orders[len(sent) :]
         if changes and engine.settings.divide and reading.route.rules.divides:
             self._divider = Divider(engine, site, site_key + reading.route.key, reading.root)
-            self._divider.divide(prompt, link, frozen=frozen)
+            self._divider.divide(prompt, link, reading.origin, frozen=frozen)
 
     def commit(self) -> None:
         if self._divider:
@@ -84,10 +84,6 @@ class Shape:
         return engine.reader.read_now(reading.route.dialect, reading.root, self.items["tools"])
 
 
-def _holds_or_awaits_thinking(reading: Reading, site: Site) -> bool:
-    """A form that thinking is bound to would have to outlive this process's memory of it. So where
-    the model thinks, only a request that no later one will follow may take a new form."""
-    if "thinking" in reading.history.first:
-        return True
-    may_go_on = reading.tools.blocks or reading.origin.thread or site.continued
-    return bool(may_go_on) and reading.route.dialect.thinks(reading.body)
+def _holds_or_awaits_thinking(reading: Reading) -> bool:
+    """A form that thinking is bound to would have to outlive this process's memory of it."""
+    return "thinking" in reading.history.first or reading.route.dialect.thinks(reading.body)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from langcache.engine.reading import Reading
 from langcache.engine.requests import Intent
 from langcache.engine.shape import Shape
+from langcache.engine.sites import Arrival
 from langcache.planning.prompt import Place
 from langcache.planning.reuse import HEAD_LOST, HISTORY_LOST, INTACT
 from langcache.state.records import Digests, Prefix, Site
@@ -18,6 +19,7 @@ TURNS_PROBED = 8
 LONGEST_TAIL = 64
 """Blocks. To lose more than this is to lose the history."""
 SHRUNK = 0.9
+WHOLE_OPENING = "opening, whole"
 
 
 class Survey:
@@ -38,22 +40,26 @@ class Survey:
             memory.conversations, engine.texts, intent.compacted
         )
         self.previous = previous = link.previous if link and link.continues else None
-        # A conversation stays with the site where it began, whatever becomes of its head.
-        self.site_key = previous.site if previous else reading.site
-        self.site = memory.sites.get(self.site_key) or Site(now)
+        self.arrival: Arrival | None = None
+        if previous:  # it stays with the site where it began, whatever becomes of its head
+            self.site_key, self.site = previous.site, memory.sites.get(previous.site) or Site(now)
+        else:
+            self.arrival = Arrival(
+                memory, engine.digest, reading.origin, reading.site, reading.system, now
+            )
+            self.site_key, self.site = self.arrival.key, self.arrival.site
         self.shape = Shape(engine, reading, link, self.site, self.site_key, as_given=as_given)
         self.prompt = prompt = self.shape.prompt
-        self.digests = Digests(prompt.tools.digest, prompt.system.digest, prompt.history.digest)
+        tools, system = prompt.tools.digest, prompt.system.digest
+        history = reading.lineage.name(len(prompt.history.blocks) - 1)
+        self.digests = Digests(engine.digest(tools), engine.digest(tools + system), history)
         self.scale = self.route.scale
         self.same_head = False
         """As the previous request's, and sent to the same place in the same way."""
         if previous and previous.route == self.route.key:
             self.scale = previous.input_tokens / previous.estimate
-            self.same_head = (
-                previous.digests.tools == prompt.tools.digest
-                and previous.digests.system == prompt.system.digest
-                and previous.settings == reading.settings
-            )
+            same_system = previous.digests.system == self.digests.system
+            self.same_head = same_system and previous.settings == reading.settings
         self.tokens = round(prompt.tokens * self.scale)
         self.kept_blocks = self._kept_blocks()
         """How many blocks of the previous history this request sends again as they were."""
@@ -61,6 +67,9 @@ class Survey:
 
         self.end = prompt.markable(len(prompt.blocks) - 1)
         self.last_turn_end = next(self._turn_ends(len(prompt.history.blocks)), None)
+        known = previous.length if previous else 0
+        self._forks = known < reading.seen_before < len(prompt.history.blocks)
+        """Another request went as far as this one into new history, and then another way."""
         self.layers = self._layers()
         """Where other conversations may part from this one, each with a name for its kind."""
         self._keys: dict[Place, bytes] = {}
@@ -70,12 +79,23 @@ class Survey:
         self.warm_tokens = min(self.tokens, self.seen[self.warm].tokens) if self.warm else 0
         self.outcome = self._outcome()
         """What this request left of the previous one, if that says something about the next."""
+        self.senders = {
+            prefix.sender: (site, now - prefix.sent_at)
+            for prefix in self.seen.values()
+            if prefix.sender
+            and prefix.sender != self.site_key
+            and (site := memory.sites.get(prefix.sender))
+        }
+        """Other sites whose first request this one builds on, and how long ago they sent it."""
         self.lane_key = self._lane_key(engine) if self.route.dialect.keyed else b""
 
     def key(self, place: Place) -> bytes:
         if place not in self._keys:
             self._keys[place] = self.prompt.key(place)
         return self._keys[place]
+
+    def sender(self, place: Place) -> bytes | None:
+        return self.site_key if self.layers.get(place) == WHOLE_OPENING else None
 
     def tokens_at(self, place: Place) -> int:
         return round(self.prompt.tokens_at(place) * self.scale)
@@ -93,6 +113,13 @@ class Survey:
         if self.same_head or not self.seen or (longest := max(self.seen)) in self.layers:
             return None
         return longest
+
+    @property
+    def steps_back(self) -> bool:
+        """It retries, edits or branches from an earlier turn, so it has no new reply."""
+        prompt, previous = self.prompt, self.previous
+        no_new_reply = self.kept_blocks > prompt.history.reply_end(prompt.turn) or not prompt.turn
+        return previous is not None and prompt.turn <= previous.turn and no_new_reply
 
     def _kept_blocks(self) -> int:
         if self.link is None:
@@ -124,9 +151,10 @@ class Survey:
             opening = range(start, len(prompt.blocks) - 1)
             ends = *opening[:2], *opening[2:][-1:]
             named += [(index, f"opening {min(index - start, 2)}") for index in ends]
-            if self.reading.seen_before:
-                named.append((start + self.reading.seen_before - 1, "shared history"))
-            named.append((len(prompt.blocks) - 1, "opening, whole"))
+        if self._forks:
+            named.append((start + self.reading.seen_before - 1, "shared history"))
+        if not self.previous:
+            named.append((len(prompt.blocks) - 1, WHOLE_OPENING))
         for index, name in named:
             if place := prompt.markable(index):
                 layers[place] = name if place[0] >= start else layers.get(place, name)
@@ -150,7 +178,13 @@ class Survey:
                 found = place if prefix.expires > self.now else None
                 break
         same_minute = previous is not None and previous.rhythm.started // 60 == self.now // 60
-        self.steady = bool(found and self.same_head and same_minute and found not in self.layers)
+        self.steady = bool(
+            found
+            and self.same_head
+            and same_minute
+            and not self._forks
+            and found not in self.layers
+        )
         """Its layers lie inside a warm entry and were looked at just now, so they need not be."""
         if self.steady:
             return found
@@ -207,7 +241,7 @@ class Survey:
             if self.resumed:
                 return INTACT
             return HEAD_LOST if previous.settings == self.reading.settings else HISTORY_LOST
-        if self.prompt.turn <= previous.turn and kept:
-            return None  # a retry, or a step back in time
+        if self.steps_back:
+            return None
         lost = previous.length - kept
         return lost if lost <= LONGEST_TAIL and (kept or lost < 3) else HISTORY_LOST

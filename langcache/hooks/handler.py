@@ -48,6 +48,15 @@ class Handler(BaseCallbackHandler):
     def __deepcopy__(self, memo: object) -> "Handler":
         return self
 
+    def __reduce__(self) -> str:
+        raise TypeError(
+            "langcache's handler belongs to one process and cannot be pickled. Make a LangCache "
+            "in each process, and wrap there."
+        )
+
+    def __copy__(self) -> "Handler":
+        return self
+
     def recall_requests(self, install: Callable[[], None]) -> None:
         self.recalls, self.install, self._classes = True, install, set()
 

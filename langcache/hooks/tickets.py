@@ -116,6 +116,8 @@ def ticket_of(run_id: UUID, handler: "Handler") -> Ticket | None:
 
 def origin_of(metadata: Mapping[str, Any]) -> Origin:
     thread, node = metadata.get("thread_id"), metadata.get("langgraph_node")
+    if thread is None and (config := var_child_runnable_config.get()):
+        thread = config.get("configurable", {}).get("thread_id")  # only graphs copy it to metadata
     task = metadata.get("langgraph_checkpoint_ns", "").rpartition("|")[0]
     names = _without_ids(task), node, metadata.get("lc_source"), metadata.get("langcache_site")
     return Origin(

@@ -9,10 +9,29 @@ from typing import Any
 from langchain_core.callbacks import BaseCallbackManager
 from langchain_core.language_models import BaseChatModel
 from langchain_core.runnables import Runnable, RunnableBinding
+from langchain_core.tools import StructuredTool, Tool
 
 from langcache.hooks.handler import AMBIENT, Handler
 from langcache.hooks.stepping import astepped, stepped
 from langcache.hooks.tickets import setting
+
+
+class Attached(RunnableBinding[Any, Any]):
+    """Keeps the handler on what the bound runnable's own methods make, such as `bind_tools`."""
+
+    def __getattr__(self, name: str) -> Any:
+        found = super().__getattr__(name)
+        if name.startswith("_") or not inspect.isroutine(found):
+            return found
+
+        @wraps(found)
+        def attached(*args: Any, **kwargs: Any) -> Any:
+            made = found(*args, **kwargs)
+            if isinstance(made, Runnable):
+                return Attached(bound=made, config_factories=self.config_factories)
+            return made
+
+        return attached
 
 
 def wrap(target: Any, handler: Handler) -> Any:
@@ -20,13 +39,17 @@ def wrap(target: Any, handler: Handler) -> Any:
         return _wrap_model(target, handler)
     if isinstance(target, RunnableBinding) and isinstance(target.bound, BaseChatModel):
         return target.model_copy(update={"bound": _wrap_model(target.bound, handler)})
+    if isinstance(target, StructuredTool | Tool):
+        functions = {name: getattr(target, name) for name in ("func", "coroutine")}
+        wrapped = {name: _wrap_function(f, handler) for name, f in functions.items() if f}
+        return target.model_copy(update=wrapped)
     if isinstance(target, Runnable):
         from langgraph.pregel import Pregel
 
         if isinstance(target, Pregel):
             return target.with_config(callbacks=[handler])
         # `with_config` would replace the callbacks of the run around it, and stop its streaming.
-        return RunnableBinding(bound=target, config_factories=[lambda _: {"callbacks": [handler]}])
+        return Attached(bound=target, config_factories=[lambda _: {"callbacks": [handler]}])
     if callable(target) and not isinstance(target, type):
         return _wrap_function(target, handler)
     hint = " Compile the graph first." if hasattr(target, "compile") else ""

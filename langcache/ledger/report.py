@@ -123,9 +123,12 @@ class Report:
         tokens = self.totals.priced_tokens
         return self.totals.input_cost_usd / tokens * 1e6 if tokens else None
 
-    def where(self, **labels: str | None) -> "Report":
+    def where(self, **labels: object) -> "Report":
         """Narrow to one `thread`, `node`, `model`, `provider` or `kind`, or several at once."""
-        wanted = [(_index(label), value) for label, value in labels.items()]
+        wanted = [
+            (_index(label), None if value is None else str(value))
+            for label, value in labels.items()
+        ]
 
         def matches(cell: Cell) -> bool:
             return all(cell[index] == value for index, value in wanted)

@@ -2,8 +2,11 @@
 
 from collections.abc import Iterator
 
+from langcache.planning.prompt import CHARS_PER_TOKEN
+
 MIN_PIECE = 1024
 """Characters. A shorter stable piece is not worth a marker."""
+LASTING_PIECE = 8192
 MAX_CUTS = 32
 MAX_GUESSED_LINES = 16
 
@@ -27,10 +30,19 @@ def openings(text: str) -> Iterator[str]:
         length //= 2
 
 
-def cut_before(text: str, varies_at: int, previous_cut: int) -> int | None:
+def least_piece(*, goes_on: bool, history_tokens: int) -> int:
+    """The fewest stable characters for which to make a new division.
+
+    A process that does not know of it misses on all the history behind it, as after a restart.
+    So where conversations go on, it must be worth a quarter of the longest history seen.
+    """
+    return max(LASTING_PIECE, history_tokens * CHARS_PER_TOKEN // 4) if goes_on else MIN_PIECE
+
+
+def cut_before(text: str, varies_at: int, previous_cut: int, least: int) -> int | None:
     """The last line end before `varies_at`, if it leaves two pieces worth sending."""
     offset = text.rfind("\n", previous_cut, min(varies_at, len(text.rstrip()))) + 1
-    if offset - previous_cut < MIN_PIECE or text[previous_cut:offset].isspace():
+    if offset - previous_cut < least or text[previous_cut:offset].isspace():
         return None  # providers refuse a block of nothing but white space
     return offset
 

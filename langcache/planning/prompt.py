@@ -2,7 +2,6 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable
-from math import inf
 from operator import attrgetter
 from typing import Literal, NamedTuple
 
@@ -64,7 +63,8 @@ class Section(Struct, eq=False, kw_only=True, weakref=True):
     """What tells its call site from others, once that has been worked out."""
     as_set: tuple[bytes, list[int]] | None = None
     """Likewise: a digest of its blocks in any order, and the order that they are in."""
-    kept_at: float = -inf
+    kept: tuple[bytes, float] = (b"", 0.0)
+    """Under what name it was last put among the texts, and when."""
 
     def tokens_before(self, index: int) -> int:
         return self.blocks[index - 1].tokens if index else 0

@@ -22,6 +22,8 @@ class Prefix(Struct, array_like=True, frozen=True, gc=False):
     expires: float = 0.0
     ttl: int = 0
     pinged: bool = False
+    sender: bytes | None = None
+    """The site for which this was a conversation's whole first request."""
 
     @property
     def lifetime(self) -> float:
@@ -29,7 +31,7 @@ class Prefix(Struct, array_like=True, frozen=True, gc=False):
         return max(self.ttl, HOUR) + HOUR
 
     def sent_again(self, now: float) -> "Prefix":
-        return Prefix(now, self.tokens, self.expires, self.ttl, self.pinged)
+        return Prefix(now, self.tokens, self.expires, self.ttl, self.pinged, self.sender)
 
 
 class Entry(NamedTuple):
@@ -38,8 +40,9 @@ class Entry(NamedTuple):
     place: Place
 
 
-class Digests(Struct, array_like=True, frozen=True, gc=False):
-    """Of a prompt's three sections."""
+class Digests(NamedTuple):
+    """Of a prompt up to the end of each section. None is a link from which to go on hashing, or
+    the next short message could be guessed."""
 
     tools: bytes
     system: bytes
@@ -72,7 +75,7 @@ class Conversation(Struct, array_like=True, kw_only=True):
     length: int
     """Blocks in the history."""
     landmarks: dict[int, bytes]
-    """Digests of a few of them, last first, to compare with where the text is not in memory."""
+    """Digests up to a few of them, the longest first, to compare with where the text is not in memory."""
     estimate: int
     input_tokens: int
     form: Form
@@ -95,6 +98,9 @@ class Site(Struct, array_like=True):
     """What one place in an application has shown about its traffic."""
 
     born: float
+    motley: bool = False
+    """It takes a node's prompts that are each one of a kind. They share pauses, and no more."""
+    strangers: int = 0
     pauses: Pauses = field(default_factory=Pauses)
     outcomes: Outcomes = field(default_factory=ASSUMED.copy)
     repeats: dict[str, Repeats] = {}
@@ -121,6 +127,8 @@ class Memory:
 
     def __init__(self, store: Store) -> None:
         self.sites = store.table("site", Site, capacity=2_000, lifetime=DAY)
+        self.endings = store.table("ending", bytes, capacity=2_000, lifetime=DAY)
+        """The site whose system prompt ends in a certain way."""
         self.conversations = store.table(
             "conversation",
             Conversation,

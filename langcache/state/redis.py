@@ -47,12 +47,15 @@ class RedisStore(Store):
             )
         except ValueError:  # its message may quote the password
             raise ValueError("store is not a valid Redis URL.") from None
+        self._down = False
+        self._failed_at = -math.inf
+
+    def after_fork(self) -> None:
+        super().after_fork()
         self._pending: dict[bytes, Change] = {}
         self._sending: dict[bytes, Change] = {}
         self._flusher: threading.Thread | None = None
         self._pullers = ThreadPoolExecutor(CONNECTIONS, "langcache-redis")
-        self._down = False
-        self._failed_at = -math.inf
 
     def pull(self, wanted: Wanted, lease: bytes | None = None, seconds: float = 0.0) -> bool:
         return self._fetch(wanted, lease, seconds) if self._usable(wanted) else True
@@ -61,7 +64,9 @@ class RedisStore(Store):
         if not self._usable(wanted):
             return True
         pulling: Future[bool] = self._pullers.submit(self._fetch, wanted, lease, seconds)
-        return await asyncio.wrap_future(pulling)
+        with suppress(TimeoutError):  # behind other calls' round trips, or a slow name server
+            return await asyncio.wait_for(asyncio.wrap_future(pulling), 4 * TIMEOUT_S)
+        return True
 
     def release(self, lease: bytes) -> None:
         self._queue(NAMESPACE + b"lease:" + lease.hex().encode(), None)
@@ -107,7 +112,7 @@ class RedisStore(Store):
             self._pending[name] = change
             if len(self._pending) > MAX_PENDING:
                 del self._pending[next(iter(self._pending))]
-            idle = self._flusher is None or not self._flusher.is_alive()
+            idle = self._flusher is None
             if idle and time.monotonic() >= self._failed_at + REST_S:
                 self._flusher = threading.Thread(
                     target=self._flush, name="langcache-redis", daemon=True

@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import Any, Generic, NamedTuple, TypeVar
 
+from langcache import forking
 from langcache.clock import Clock
 
 V = TypeVar("V")
@@ -92,6 +93,10 @@ class Store:
 
     def __init__(self, clock: Clock) -> None:
         self.clock = clock
+        self.after_fork()
+        forking.watch(self)
+
+    def after_fork(self) -> None:
         self.lock = threading.RLock()
         """Hold it while reading or changing a record, and never while waiting."""
         self.wanted: Wanted | None = None

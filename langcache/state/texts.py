@@ -6,6 +6,7 @@ from typing import Any
 
 from cachetools import TTLCache
 
+from langcache import forking
 from langcache.clock import Clock, Timer
 from langcache.planning.rules import HOUR
 
@@ -20,6 +21,10 @@ class Texts:
         self._held: TTLCache[object, tuple[Any, int]] = TTLCache(
             max_bytes, LIFETIME_S, clock.now, lambda held: held[1]
         )
+        self.after_fork()
+        forking.watch(self)
+
+    def after_fork(self) -> None:
         self._lock = threading.Lock()
         self._sweep: Timer | None = None
 

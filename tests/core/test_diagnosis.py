@@ -80,6 +80,36 @@ def test_observing_finds_shuffled_tools_and_missing_markers(fake):
     )
 
 
+def test_observing_finds_a_head_that_no_marker_covers(fake):
+    cache = LangCache(mode="observe", clock=fake.clock)
+    model = cache.wrap(fake.chat_model("anthropic:claude-sonnet-5-5")).bind(**MARKED)
+    for question in "Who?", "When?":
+        model.invoke([SYSTEM, question])
+    assert causes(cache) == ["cold", "unmarked"]
+
+
+def test_a_changing_first_word_is_found_without_a_conversation(claude, cache):
+    for day in "Monday", "Tuesday":
+        claude.invoke([SystemMessage(f"{day}.\n{SYSTEM.content}"), f"What is on, this {day}?"])
+    assert (last_miss(cache).cause, last_miss(cache).offset) == ("system_changed", 0)
+
+
+def test_new_questions_and_steps_back_in_a_thread_are_no_misses(claude, cache, warnings):
+    thread = {"metadata": {"thread_id": "t1"}}
+    for case in range(3):
+        claude.invoke([SYSTEM, "Example", ("ai", "Label"), text(1000, case)], thread)
+    history = converse(claude, 6, tokens=800, config=thread)
+    converse(claude, 1, history[:5], tokens=900, config=thread)
+    assert set(causes(cache)) == {"cold", None}
+    assert not warnings()
+
+
+def test_a_sliding_window_behind_a_pinned_message_is_a_miss(claude, cache):
+    history = converse(claude, 6, tokens=800)
+    converse(claude, 1, history[:2] + history[4:])
+    assert last_miss(cache).cause == "history_changed"
+
+
 def edit_a_message(model, history, fake):
     history[3] = HumanMessage(history[3].content[:100] + "edited")
 

@@ -3,11 +3,11 @@
 import asyncio
 
 import pytest
-from langchain_core.messages import HumanMessage
+from langchain_core.messages import HumanMessage, SystemMessage
 
 from langcache import LangCache
 from langcache.testing import FakeProvider, Fault
-from tests.core.helpers import LOOKUP, SYSTEM
+from tests.core.helpers import LOOKUP, SYSTEM, converse, text
 
 PROMPTS = [[SYSTEM, HumanMessage(f"Question {n}")] for n in range(8)]
 
@@ -43,6 +43,20 @@ async def test_the_wait_is_bounded():
     _, cache, model = setup(latency=60)
     await model.abatch(PROMPTS)
     assert max(call.waited_s for call in cache.report().calls) == 5
+
+
+async def test_a_route_that_is_slower_than_the_wait_is_not_waited_for_again():
+    _, cache, model = setup(latency=7)
+    for seed in range(2):
+        await model.abatch([[SystemMessage(text(3000, seed)), str(n)] for n in range(4)])
+    assert [call.waited_s for call in cache.report().calls[4:]] == [0] * 4
+
+
+async def test_branches_of_a_conversation_share_its_new_part():
+    fake, _, model = setup()
+    history = [*converse(model, 2), HumanMessage(text(10_000))]
+    await model.abatch([[*history, f"Branch {n}"] for n in range(6)])
+    assert sum(request.write_tokens >= 10_000 for request in fake.requests) == 2
 
 
 @pytest.mark.parametrize("cancelled", [False, True])

@@ -60,6 +60,17 @@ def test_one_pause_never_costs_more_than_its_miss(fake):
     assert 0 < sum(ping.cost_usd for ping in pings(cache)) <= pings(cache)[0].expected_miss_usd
 
 
+def test_identical_requests_share_one_pauses_pings():
+    counts = []
+    for requests in 1, 3:
+        fake = FakeProvider()
+        cache, model = agent(fake)
+        model.batch([HISTORY] * requests, {"max_concurrency": 1})
+        fake.clock.advance(86_400)
+        counts.append(len(pings(cache)))
+    assert 0 < counts[1] <= counts[0]
+
+
 def test_the_net_loss_is_capped_over_any_day(fake, warnings):
     cache, model = agent(fake, keep_alive_budget_usd=0.01)
     for n in range(12):

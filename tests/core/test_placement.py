@@ -290,6 +290,45 @@ def test_a_burst_of_conversations_without_thread_ids_is_not_taken_for_one_offs(o
         assert later.read_tokens >= request.input_tokens - (50 if own == "system" else 0)
 
 
+def test_prompts_that_are_each_one_of_a_kind_learn_their_pauses_together(claude, fake, warnings):
+    for user in range(30):
+        converse(
+            claude, 3, [SystemMessage(text(3000, user))], between=lambda: fake.clock.advance(600)
+        )
+    late = fake.requests[-30:]
+    assert sum(r.input_units for r in late) < 1.25 * sum(r.input_tokens for r in late)
+    assert len(warnings()) <= 4
+
+
+def test_a_first_request_that_another_node_builds_on_stays_written(claude, fake):
+    for run in range(15):
+        prompt = [SYSTEM, HumanMessage(text(4000, run))]
+        draft = claude.invoke(prompt, {"metadata": {"langgraph_node": "draft"}})
+        claude.invoke([*prompt, draft, "Check it."], {"metadata": {"langgraph_node": "critic"}})
+    assert fake.requests[-1].read_tokens == fake.requests[-2].input_tokens
+
+
+def test_workers_that_share_nothing_send_a_conversation_in_one_form(fake):
+    model = fake.chat_model("anthropic:claude-sonnet-5-5")
+    workers = [LangCache(clock=fake.clock).wrap(model) for _ in range(2)]
+    for user in range(4):
+        history = [SYSTEM]
+        for turn in range(5):
+            history.append(HumanMessage(f"{text(400)}\n{text(200, 10 * user + turn + 1)}"))
+            history.append(
+                workers[(user + turn) % 2].invoke(history, {"metadata": {"thread_id": user}})
+            )
+            assert not turn or fake.requests[-1].read_tokens == fake.requests[-2].input_tokens
+
+
+def test_a_follow_up_with_bound_thinking_survives_a_restart(fake, cache):
+    model = fake.chat_model("anthropic:claude-opus-5-5", max_retries=0)
+    for minute in range(3):
+        history = converse(cache.wrap(model), 1, [SystemMessage(f"{SYSTEM.content}\n09:0{minute}")])
+    converse(LangCache(clock=fake.clock).wrap(model), 1, history)
+    assert not fake.refusals
+
+
 def test_steady_long_pauses_buy_the_hour(claude, fake):
     converse(claude, 10, between=lambda: fake.clock.advance(420))
     assert all(request.read_tokens for request in fake.requests[4:])

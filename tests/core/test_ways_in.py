@@ -14,6 +14,7 @@ from langchain_core.language_models import GenericFakeChatModel
 from langchain_core.messages import AIMessage, HumanMessage
 from langchain_core.output_parsers import StrOutputParser
 from langchain_core.runnables import RunnableConfig
+from langchain_core.tools import StructuredTool
 from langchain_core.tracers.context import collect_runs
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import START, MessagesState, StateGraph
@@ -168,6 +169,22 @@ def test_the_middlewares_place_in_the_list_does_not_matter(position, model, fake
     agent.invoke({"messages": [HumanMessage("Hello")]})
     assert set(markers(fake.requests[-1].body)) == {"system.0", "messages.0.content.0"}
     assert [call.error is None for call in cache.report().calls] == [False, True]
+
+
+def test_a_wrapped_runnable_keeps_the_handler_on_what_it_makes(model, fake, cache):
+    wrapped = cache.wrap(model.with_fallbacks([model])).bind_tools([LOOKUP])
+    wrapped.with_retry().invoke(PROMPT, {"metadata": {"thread_id": 7}})
+    assert all_marked(fake)
+    assert len(cache.report(thread=7).calls) == 1
+
+
+def test_a_wrapped_tool_is_a_tool(model, fake, cache):
+    wrapped = cache.wrap(
+        StructuredTool.from_function(lambda: model.invoke(PROMPT), None, "ask", "Ask.")
+    )
+    assert isinstance(wrapped, StructuredTool)
+    wrapped.invoke({}, THREAD)
+    assert [call.thread for call in cache.report().calls] == ["t1"]
 
 
 def test_what_cannot_be_wrapped_is_named(cache):

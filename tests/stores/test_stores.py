@@ -4,6 +4,8 @@ import asyncio
 import itertools
 import random
 import signal
+import subprocess
+import sys
 
 import pytest
 from langchain_core.messages import HumanMessage
@@ -106,7 +108,7 @@ def test_redis_holds_versioned_expiring_keys_and_no_text(server, fake, patient):
         converse(Workers(fake, server.url, secret=secret), 3, history)
     keys = server.client.keys()
     assert all(key.startswith(b"langcache:1:") and server.client.ttl(key) > 0 for key in keys)
-    assert len([key for key in keys if b":site:" in key]) == 2, "each secret gives other hashes"
+    assert len([key for key in keys if b":ending:" in key]) == 2, "each secret gives other hashes"
     stored = b"".join(server.client.mget(keys))
     assert b"swordfish" not in stored and SYSTEM.content[:12].encode() not in stored
 
@@ -142,3 +144,35 @@ def test_a_bad_url_does_not_show_its_password():
     with pytest.raises(ValueError, match="not a valid Redis URL") as raised:
         LangCache(store=f"redis://:{PASSWORD}@127.0.0.1:port")
     assert PASSWORD not in str(raised.value)
+
+
+def test_redis_holds_no_hash_of_a_short_message_alone(server, fake, patient):
+    workers = Workers(fake, server.url)
+    converse(workers, 2, [SYSTEM], tokens=4)
+    sections = [
+        held() for cache in workers.caches for held in cache._engine.reader._by_start.values()
+    ]
+    links = {block.digest for section in filter(None, sections) for block in section.blocks}
+    keys = server.client.keys()
+    stored = b"".join(keys + server.client.mget(keys))
+    assert len(links) >= 4
+    assert not [link for link in links if link in stored or link.hex().encode() in stored]
+
+
+FORKING = """
+import asyncio, os, signal, sys
+from langcache import LangCache
+from langcache.testing import FakeProvider
+cache = LangCache(store=sys.argv[1], keep_alive=True)
+model = cache.wrap(FakeProvider().chat_model("anthropic:claude-sonnet-5-5"))
+asyncio.run(model.ainvoke("word " * 20000))
+if os.fork():
+    sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
+signal.alarm(60)
+assert not cache._engine.clock._timers, "the parent's pings are its own"
+asyncio.run(model.ainvoke("other " * 20000))
+"""
+
+
+def test_a_forked_worker_starts_afresh(server):
+    assert subprocess.run([sys.executable, "-c", FORKING, server.url], timeout=120).returncode == 0

@@ -1,0 +1,25 @@
+"""A forked child has its parent's objects but none of its threads, nor its duties."""
+
+import os
+from typing import Protocol
+from weakref import WeakSet
+
+
+class Forkable(Protocol):
+    def after_fork(self) -> None: ...
+
+
+_watched: WeakSet[Forkable] = WeakSet()
+
+
+def watch(forkable: Forkable) -> None:
+    _watched.add(forkable)
+
+
+def _in_child() -> None:
+    for forkable in list(_watched):
+        forkable.after_fork()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_in_child)
