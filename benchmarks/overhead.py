@@ -1,6 +1,6 @@
 """Time with langcache over time without it, for each way in, on an in-memory transport.
 
-python -m benchmarks.overhead [--only handler] [--sizes 10 100 1000] [--redis URL]
+python -m benchmarks.overhead [--only handler] [--sizes 10 100 1000]
 
 The transport answers at once with a fixed body, so the baseline is LangChain's and the SDK's own
 time. Each call extends its conversation by a tool round, and the two sides take turns.
@@ -12,10 +12,14 @@ import base64
 import copy
 import logging
 import random
+import shutil
+import socket
 import statistics
+import subprocess
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 
 import httpx2
 from langchain.agents import create_agent
@@ -161,7 +165,7 @@ def measure(way: str, provider: str, size: int, is_async: bool, options: dict) -
 
     calls = max(8, min(240, 30_000 // size)) // (3 if way == "images" else 1)
     without, with_it, first = [], [], []
-    while len(with_it) < calls:
+    while len(with_it) < calls or len(first) < 3:
         history, thread = (
             opening(rng, system, size, way == "images"),
             {"thread_id": str(rng.random())},
@@ -187,16 +191,30 @@ WAYS: dict[str, Callable[[argparse.Namespace], dict]] = {
 }
 
 
+@contextmanager
+def redis_server(folder: str) -> Iterator[str]:
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = str(free.getsockname()[1])
+    command = ["redis-server", "--bind", "127.0.0.1", "--port", port, "--save", "", "--dir", folder]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as server:
+        next(line for line in server.stdout if b"Ready to accept" in line)
+        try:
+            yield f"redis://127.0.0.1:{port}"
+        finally:
+            server.kill()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=WAYS)
     parser.add_argument("--sizes", nargs="+", type=int, default=[10, 100, 1000, 10_000])
-    parser.add_argument("--redis", help="the URL of a server to use")
     options = parser.parse_args()
     logging.getLogger("langcache").setLevel(logging.ERROR)
-    ways = options.only or [way for way in WAYS if way != "redis" or options.redis]
+    ways = options.only or [way for way in WAYS if way != "redis" or shutil.which("redis-server")]
     rows = []
-    with tempfile.TemporaryDirectory() as options.folder:
+    with tempfile.TemporaryDirectory() as options.folder, ExitStack() as servers:
+        if "redis" in ways:
+            options.redis = servers.enter_context(redis_server(options.folder))
         for way in ways:
             for provider in ("anthropic", "openai") if way == "handler" else ("anthropic",):
                 timings = [

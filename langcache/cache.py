@@ -176,7 +176,7 @@ class LangCache:
         return fallback(self.handler, [primary, *others], options)
 
     def summarizer(
-        self, *, model: BaseChatModel, instruction: str = INSTRUCTION
+        self, *, model: BaseChatModel | str, instruction: str = INSTRUCTION
     ) -> Runnable[list[AnyMessage], str]:
         """For `SummarizationMiddleware(summarizer=...)`: a summary that reads the warm cache.
 

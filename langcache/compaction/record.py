@@ -15,7 +15,7 @@ COUNT = "langcache_prompt"
 
 T = TypeVar("T")
 Index = Annotated[int, msgspec.Meta(ge=0)]
-_lines = msgspec.json.Encoder(enc_hook=str, order="sorted").encode_lines
+_sorted_lines = msgspec.json.Encoder(enc_hook=str, order="sorted").encode_lines
 _type, _content, _call = itemgetter("type"), itemgetter("content"), itemgetter("id", "name", "args")
 
 
@@ -92,3 +92,10 @@ def _essences(messages: Sequence[BaseMessage]) -> list[tuple[object, ...]]:
 @cache
 def _role(kind: str) -> str:
     return kind[:2].lower()
+
+
+def _lines(values: list[Any]) -> bytes:
+    try:
+        return _sorted_lines(values)
+    except TypeError:  # only strings sort as keys
+        return _sorted_lines(msgspec.to_builtins(values, str_keys=True, enc_hook=str))

@@ -98,7 +98,8 @@ def _conversation(
     previous, prompt = survey.previous, survey.prompt
     assert decision.rhythm
     entries = previous.entries if previous else {}
-    unexplained = call.miss is not None and call.miss.cause == Cause.PROVIDER_MISS
+    miss = call.miss
+    unexplained = miss is not None and miss.cause == Cause.PROVIDER_MISS and not miss.looks_like
     return Conversation(
         id=decision.id,
         site=survey.site_key,

@@ -16,8 +16,15 @@ def _plain(value: object) -> object:
 
 
 encode = msgspec.json.Encoder(enc_hook=_plain).encode
-encode_sorted = msgspec.json.Encoder(enc_hook=_plain, order="sorted").encode
+_sorted = msgspec.json.Encoder(enc_hook=_plain, order="sorted").encode
 _pack = msgspec.msgpack.Encoder(enc_hook=_plain).encode
+
+
+def encode_sorted(value: object) -> bytes:
+    try:
+        return _sorted(value)
+    except TypeError:  # only strings sort as keys, and JSON makes strings of the others
+        return _sorted(msgspec.json.decode(encode(value)))
 
 
 def fingerprints(items: Sequence[object]) -> list[int]:

@@ -61,9 +61,8 @@ def _inquire(
     change = None if earlier_turn else _change(survey, texts, previous)
     if change is None:
         cause = _why_unread(survey, max(survey.seen, default=None), marks)
-        if cause == Cause.PROVIDER_MISS and _adds_an_image(survey):
-            return Change(Cause.SETTINGS_CHANGED, "images"), possible - read
-        return Change(cause), possible - read
+        change = _providers_own(survey) if cause == Cause.PROVIDER_MISS else Change(cause)
+        return change, possible - read
     written = [prefix for prefix in survey.seen.values() if prefix.expires]
     longest = max(written, key=lambda prefix: prefix.tokens, default=None)
     if change.cause == Cause.HISTORY_CHANGED and longest and longest.expires <= survey.now:
@@ -92,10 +91,16 @@ def _change(survey: Survey, texts: Texts, previous: Conversation) -> Change | No
     return None
 
 
-def _adds_an_image(survey: Survey) -> bool:
-    """Where a first image loses the history, nothing says that a further one does not."""
-    added = survey.prompt.history.blocks[survey.kept_blocks :]
-    return "images" in survey.reading.settings and any(block.kind == "media" for block in added)
+def _providers_own(survey: Survey) -> Change:
+    """Some additions make a provider change the history itself."""
+    history = survey.prompt.history
+    added = {block.kind for block in history.blocks[survey.kept_blocks :] if not block.from_model}
+    # Where a first image loses the history, nothing says that a further one does not.
+    if "media" in added and "images" in survey.reading.settings:
+        return Change(Cause.SETTINGS_CHANGED, "images")
+    if "text" in added and "thinking" in history.first and survey.route.rules.drops_old_thinking:
+        return Change(Cause.PROVIDER_MISS, looks_like=diagnosis.OLD_THINKING)
+    return Change(Cause.PROVIDER_MISS)
 
 
 def _head_change(survey: Survey, texts: Texts, before: Digests) -> Change | None:

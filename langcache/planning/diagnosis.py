@@ -13,6 +13,7 @@ FRAMING_TOKENS = 16
 NEARBY = 40
 REORDERING, TIMESTAMP, AN_ID, NUMBER = "reordering", "a timestamp", "an id", "a number"
 UNSAVED, DROPPED, QUESTION = "an unsaved note", "dropped messages", "a varying last part"
+OLD_THINKING = "earlier thinking"
 _PATTERNS = {
     AN_ID: re.compile(r"\b(?=[\w-]*\d)(?=[\w-]*[a-f])(?:[a-z]+_)?[0-9a-f-]{12,}\b", re.I),
     TIMESTAMP: re.compile(
@@ -37,6 +38,7 @@ _FIXES: dict[str, str] = {
     REORDERING: "Send them in a fixed order, or leave langcache's reordering on.",
     UNSAVED: "Save it with the history, or keep it last and in a block of its own.",
     QUESTION: "Put what varies in a block or message of its own, after the rest.",
+    OLD_THINKING: "Older Claude models drop it at each new user turn. Newer ones keep it.",
     TIMESTAMP: _MOVE_IT,
     AN_ID: _MOVE_IT,
 }
@@ -77,7 +79,7 @@ def worth_a_warning(miss: Miss, input_tokens: int, rules: Rules) -> bool:
     """Whether the application could do something about it, and would gain by that."""
     if miss.cause == Cause.BELOW_MINIMUM:
         return True
-    if miss.cause in (Cause.COLD, Cause.COMPACTED):
+    if miss.cause in (Cause.COLD, Cause.COMPACTED) or miss.looks_like == OLD_THINKING:
         return False
     if rules.best_effort and miss.cause in (Cause.PROVIDER_MISS, Cause.EXPIRED):
         return False

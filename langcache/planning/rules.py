@@ -30,6 +30,8 @@ class Rules:
     """A changed setting loses tools and system too, and not only the history."""
     binds_thinking: bool = False
     """Signed thinking is refused unless all that came before it is sent as it was."""
+    drops_old_thinking: bool = False
+    """A new user turn removes all earlier thinking from the prompt."""
     readable_when_finished: bool = False
     """An entry can be read only once the response has ended, and not from its first token."""
     unmarked_read: float | None = None

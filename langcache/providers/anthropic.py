@@ -45,6 +45,7 @@ MINIMUMS = (
 # A model that is not listed is taken to be newer, and so to bind its thinking and always think.
 # Sonnet 5.5 came after the first models that bind it, and nothing says that it does not.
 _OLDER = r"claude-3|[a-z]-4\b|[a-z]-5(?![-.][1-9]\b)|haiku-5[-.]5"
+DROPS_OLD_THINKING = re.compile(rf"{BEFORE_4_5.pattern}|(sonnet|haiku)-4[-.]5")
 UNBOUND_THINKING = re.compile(_OLDER)
 OPTIONAL_THINKING = re.compile(_OLDER + r"|sonnet-5[-.]5")
 
@@ -73,6 +74,7 @@ def claude_rules(model: str) -> Rules:
         lookback=20,
         divides=True,
         settings_reach_head=False,
+        drops_old_thinking=bool(DROPS_OLD_THINKING.search(model)),
         binds_thinking=not UNBOUND_THINKING.search(model),
     )
 

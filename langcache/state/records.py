@@ -75,7 +75,7 @@ class Conversation(Struct, array_like=True, kw_only=True):
     length: int
     """Blocks in the history."""
     landmarks: dict[int, bytes]
-    """Digests up to a few of them, the longest first, to compare with where the text is not in memory."""
+    """Digests up to a few of them, longest first, for where the text is not in memory."""
     estimate: int
     input_tokens: int
     form: Form

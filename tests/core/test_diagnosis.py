@@ -3,10 +3,10 @@
 import uuid
 
 import pytest
-from langchain_core.messages import HumanMessage, SystemMessage
+from langchain_core.messages import HumanMessage, SystemMessage, ToolMessage
 
 from langcache import LangCache
-from langcache.testing import assert_cache_hits, assert_hit_rate, assert_prefix_stable
+from langcache.testing import Reply, assert_cache_hits, assert_hit_rate, assert_prefix_stable
 from tests.core.helpers import LOOKUP, SYSTEM, causes, converse, text, tool_round
 
 MARKED = {"cache_control": {"type": "ephemeral"}}
@@ -108,6 +108,18 @@ def test_a_sliding_window_behind_a_pinned_message_is_a_miss(claude, cache):
     history = converse(claude, 6, tokens=800)
     converse(claude, 1, history[:2] + history[4:])
     assert last_miss(cache).cause == "history_changed"
+
+
+def test_thinking_that_an_older_model_drops_is_named_without_a_warning(fake, cache, warnings):
+    thinking = {"type": "enabled", "budget_tokens": 1024}
+    model = cache.wrap(fake.chat_model("anthropic:claude-sonnet-4-5", thinking=thinking))
+    fake.script(Reply(thinking=text(500), tool_calls=[{"name": "lookup"}]))
+    history = converse(model.bind_tools([LOOKUP]), 1)
+    history.append(ToolMessage(text(2000), tool_call_id=history[-1].tool_calls[0]["id"]))
+    history.append(model.bind_tools([LOOKUP]).invoke(history))
+    converse(model.bind_tools([LOOKUP]), 1, history)
+    assert last_miss(cache).looks_like == "earlier thinking"
+    assert not warnings()
 
 
 def edit_a_message(model, history, fake):

@@ -51,7 +51,10 @@ class Histories:
             said = AIMessage([*opening, self.maybe_marked({"type": "text", "text": "Yes."})])
             return [said, HumanMessage(self.content(IMAGE, FILE, {"type": "text", "text": ""}))]
         ids = [f"c{self.rng.getrandbits(32)}" for _ in range(self.rng.choice([1, 2, 25]))]
-        calls = [{"name": "lookup", "args": {"b": 2**70, "a": [id_]}, "id": id_} for id_ in ids]
+        calls = [
+            {"name": "lookup", "args": {"b": 2**70, "a": [id_, {2: "x", 1: "y"}]}, "id": id_}
+            for id_ in ids
+        ]
         results = [self.rng.choice([self.content(), ""]) for _ in ids]
         answers = [ToolMessage(r, tool_call_id=i) for r, i in zip(results, ids, strict=True)]
         return [AIMessage(opening or "", tool_calls=calls), *answers]
