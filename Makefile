@@ -1,7 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+DATA ?= ../shared/data
+BENCH := $(BIN)/python -m benchmarks
+
+.PHONY: demo test lint bench
 
 demo: .venv/installed
 	$(BIN)/langcache demo
@@ -13,6 +16,25 @@ lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# About 40 minutes. DATA holds the public traces and conversations that the manual credits.
+bench: .venv/installed .venv-peers/installed
+	$(BENCH).prefixes
+	$(BENCH).conversations $(DATA)/conversations/*.jsonl.gz
+	$(BENCH).compaction
+	$(BENCH).compaction --conversations $(DATA)/conversations/pi_coding_agent.jsonl.gz
+	$(BENCH).fallback
+	$(BENCH).lifetime $(DATA)/traces/*.jsonl.gz
+	$(BENCH).peers --python .venv-peers/bin/python
+	$(BENCH).overhead
+	$(BENCH).latency
+	$(BENCH).memory
+	$(BENCH).report
+
+.venv-peers/installed: benchmarks/peers/requirements.txt .venv/installed
+	$(PYTHON) -m venv .venv-peers
+	$(BIN)/uv pip install --quiet --python .venv-peers/bin/python --requirement $<
+	touch $@
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
