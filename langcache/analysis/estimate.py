@@ -1,17 +1,12 @@
 """What a steady conversation's input would cost on a model, before any call is made."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from langcache.ledger.prices import MILLION, Prices
 from langcache.planning.costs import Rates
-from langcache.providers import DIALECTS
-from langcache.providers.anthropic import Anthropic
-from langcache.providers.base import Dialect, Endpoint
-
-MAKERS = ("anthropic", "openai", "google_genai", "deepseek", "qwen")
-"""Where a model that is named without a provider is looked for."""
+from langcache.providers.base import Dialect
+from langcache.providers.named import dialects_named, unpriced
 
 
 @dataclass(frozen=True)
@@ -47,30 +42,11 @@ class Estimate:
 
 def estimates(name: str, shape: Shape, prices: Prices, now: float) -> list[Estimate]:
     """One for each lifetime on offer. `name` is "model" or "provider:model"."""
-    for dialect in _dialects(name):
+    for dialect in dialects_named(name):
         rates = [prices.rates(dialect.price_list, dialect.model, n, now) for n in shape.sizes()]
         if known := [each for each in rates if each]:
             return [_estimate(dialect, ttl, shape, known) for ttl in dialect.rules.ttls]
-    providers = ", ".join(sorted({dialect.name for dialect in DIALECTS}))
-    raise LookupError(
-        f"No price is known for {name!r}. Give a model, or provider:model with one of {providers}."
-    )
-
-
-def _dialects(name: str) -> Iterator[Dialect]:
-    provider, _, model = name.partition(":")
-    providers: tuple[str, ...] = (provider,)
-    if not any(dialect.name == provider for dialect in DIALECTS):
-        providers, model = MAKERS, name
-    for wanted in providers:
-        by_api: dict[str, Dialect] = {}
-        for dialect in DIALECTS:
-            only_for_claude = issubclass(dialect, Anthropic) and "claude" not in model
-            if dialect.name == wanted and dialect.suits(model) and not only_for_claude:
-                api = dialect.apis[0]
-                by_api.setdefault(api, dialect(Endpoint(api, "", "", model, {})))
-        if by_api:  # a provider's APIs may differ in the lifetimes that they offer
-            yield max(by_api.values(), key=lambda dialect: len(dialect.rules.ttls))
+    raise LookupError(unpriced(name))
 
 
 def _estimate(dialect: Dialect, ttl: int, shape: Shape, by_turn: list[Rates]) -> Estimate:
@@ -81,7 +57,7 @@ def _estimate(dialect: Dialect, ttl: int, shape: Shape, by_turn: list[Rates]) ->
         uncached += rates.prompt_cost(size, 0, 0)
         warm = cached if shape.pause_s < ttl else 0
     return Estimate(
-        provider=dialect.name,
+        provider=dialect.provider,
         model=dialect.model,
         ttl_s=ttl,
         min_tokens=dialect.rules.min_tokens,

@@ -2,7 +2,7 @@
 
 import gzip
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from io import BufferedIOBase, BufferedReader
 from pathlib import Path
@@ -15,6 +15,8 @@ MAX_VALUE = 1e11  # as a time, the year 5138
 NAMED_LINES = 10
 PATIENCE = 1000  # unreadable lines before a file's first record
 PROGRESS_LINES = 4096
+TOO_LONG = b"too long for a record"
+DAMAGED_GZIP = (EOFError, zlib.error, gzip.BadGzipFile)
 
 
 class LogError(ValueError):
@@ -33,20 +35,24 @@ class LogFile:
         """Each sound record. `advance` is told how many bytes of the file have been read."""
         try:
             with self.path.open("rb") as file:
-                for entry in read_log(self._lines(file, advance)):
-                    if isinstance(entry, Unreadable):
-                        self._skip(entry)
-                    elif _in_range(entry):
-                        self.records += 1
-                        yield entry
-                    else:
-                        self._skip(Unreadable(self._line, "A time, count or cost is out of range"))
-        except (EOFError, zlib.error, gzip.BadGzipFile):
+                yield from self.parse(read_lines(file, MAX_LINE_BYTES, advance))
+        except OSError as error:
+            raise LogError(f"Cannot read {self.path}: {error.strerror}.") from None
+
+    def parse(self, lines: Iterable[bytes]) -> Iterator[Call]:
+        try:
+            for entry in read_log(self._counted(lines)):
+                if isinstance(entry, Unreadable):
+                    self._skip(entry)
+                elif _in_range(entry):
+                    self.records += 1
+                    yield entry
+                else:
+                    self._skip(Unreadable(self._line, "A time, count or cost is out of range"))
+        except DAMAGED_GZIP:
             self._skip(Unreadable(self._line + 1, "The gzip data is damaged from here on"))
         except NewerFormatError as error:
             raise LogError(f"{self.path}: {error}") from None
-        except OSError as error:
-            raise LogError(f"Cannot read {self.path}: {error.strerror}.") from None
 
     def why_no_records(self) -> str:
         if not self.skipped:
@@ -64,18 +70,26 @@ class LogFile:
         if self.skipped >= PATIENCE and not self.records:
             raise LogError(self.why_no_records())
 
-    def _lines(self, file: BufferedReader, advance: Callable[[int], object]) -> Iterator[bytes]:
-        zipped, told = file.peek(2).startswith(b"\x1f\x8b"), 0
-        source: BufferedIOBase = gzip.GzipFile(fileobj=file) if zipped else file
-        while line := source.readline(MAX_LINE_BYTES):
+    def _counted(self, lines: Iterable[bytes]) -> Iterator[bytes]:
+        for line in lines:
             self._line += 1
-            rest = line
-            while len(rest) == MAX_LINE_BYTES and not rest.endswith(b"\n"):
-                line, rest = b"too long for a record", source.readline(MAX_LINE_BYTES)
             yield line
-            if not self._line % PROGRESS_LINES and file.seekable():
-                advance(file.tell() - told)
-                told = file.tell()
+
+
+def read_lines(
+    file: BufferedReader, limit: int, advance: Callable[[int], object] = lambda size: None
+) -> Iterator[bytes]:
+    """The lines of a plain or gzipped file, with `TOO_LONG` for each that is over `limit` bytes."""
+    zipped, told, number = file.peek(2).startswith(b"\x1f\x8b"), 0, 0
+    source: BufferedIOBase = gzip.GzipFile(fileobj=file) if zipped else file
+    while line := source.readline(limit + 1):
+        yield line if len(line) <= limit else TOO_LONG
+        while len(line) > limit and not line.endswith(b"\n"):
+            line = source.readline(limit + 1)
+        number += 1
+        if not number % PROGRESS_LINES and file.seekable():
+            advance(file.tell() - told)
+            told = file.tell()
 
 
 def read_all(files: Sequence[LogFile], advance: Callable[[int], object]) -> Iterator[Call]:
@@ -90,6 +104,8 @@ def _in_range(call: Call) -> bool:
     miss = call.miss
     for value in (
         call.at,
+        call.duration_s,
+        call.shared_tokens,
         call.input_tokens,
         call.read_tokens,
         call.write_tokens,

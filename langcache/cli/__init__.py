@@ -1,5 +1,8 @@
 """The `langcache` command. Each subcommand imports what it needs when it runs."""
 
+import io
+import sys
+
 import click
 
 from langcache.cli.demo import demo
@@ -12,6 +15,8 @@ from langcache.cli.report import report
 @click.version_option(package_name="langchain-prompt-cache")
 def main() -> None:
     """See what prompt caching costs and saves."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # redirected on Windows, it cannot draw a table
+        sys.stdout.reconfigure(encoding="utf-8")
 
 
 for command in (demo, estimate, replay, report):

@@ -27,7 +27,7 @@ COLUMNS = (
 
 
 @dataclass
-class Quantity(click.ParamType[float]):
+class Quantity(click.ParamType):  # type: ignore[type-arg]  # not generic in click 8.2
     """A number that may end in a unit."""
 
     name: str

@@ -2,20 +2,21 @@
 
 import json
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
+from langcache.cli.paths import FILE, distinct
+
 if TYPE_CHECKING:
     from langcache.replay import Totals
     from langcache.replay.pricing import Priced
 
-NAMED_LINES = 5
-
 
 @click.command()
-@click.argument("file", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@click.argument("files", metavar="FILE...", nargs=-1, required=True, type=FILE)
 @click.option("--model", metavar="[PROVIDER:]NAME", help="Price all traffic as this model.")
 @click.option(
     "--read-price",
@@ -23,8 +24,10 @@ NAMED_LINES = 5
     help="Count in plain input tokens, with Claude's write prices and this read price (0 to 1).",
 )
 @click.option("--json", "as_json", is_flag=True, help="Print the totals as JSON.")
-def replay(file: Path, model: str | None, read_price: float | None, as_json: bool) -> None:
-    """Simulate the input bill of a call log or timing trace, with and without keep-alive."""
+def replay(
+    files: Sequence[Path], model: str | None, read_price: float | None, as_json: bool
+) -> None:
+    """Simulate the input bill of call logs or timing traces, with and without keep-alive."""
     from rich.console import Console
     from rich.progress import Progress
 
@@ -34,7 +37,7 @@ def replay(file: Path, model: str | None, read_price: float | None, as_json: boo
         raise click.UsageError("Give --model or --read-price, not both.")
     if read_price is not None and not 0 <= read_price <= 1:
         raise click.BadParameter("must be from 0 to 1, such as 0.1.", param_hint="--read-price")
-    priced = _load(file, model, read_price)
+    priced = _load(files, model, read_price)
     requests = sum(len(each.requests) for each in priced.conversations)
     console = Console(stderr=True)
     with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
@@ -43,18 +46,21 @@ def replay(file: Path, model: str | None, read_price: float | None, as_json: boo
     (_print_json if as_json else _print_table)(result, priced, requests)
 
 
-def _load(file: Path, model: str | None, read_price: float | None) -> "Priced":
+def _load(files: Sequence[Path], model: str | None, read_price: float | None) -> "Priced":
+    from langcache.analysis.files import LogError
+    from langcache.analysis.text import skipped
+    from langcache.ledger.table import label
     from langcache.replay.files import read_recording
     from langcache.replay.pricing import at_list_prices, at_read_price
 
     try:
-        recording = read_recording(file)
-    except (ValueError, OSError) as error:
-        raise click.ClickException(f"{click.format_filename(file)}: {error}") from None
-    for line, problem in recording.unreadable[:NAMED_LINES]:
-        click.echo(f"Skipped line {line}: {problem}", err=True)
-    if (more := len(recording.unreadable) - NAMED_LINES) > 0:
-        click.echo(f"Skipped {more:,} more.", err=True)
+        recording = read_recording(*distinct(files))
+    except LogError as error:
+        raise click.ClickException(label(str(error)).plain) from None
+    for warning in skipped(recording.logs):
+        click.echo(label(warning).plain, err=True)
+    if not recording.conversations:
+        raise click.ClickException("There are no requests to replay.")
     if read_price is not None:
         return at_read_price(recording.conversations, read_price)
     try:

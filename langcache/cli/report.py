@@ -8,25 +8,26 @@ from typing import TYPE_CHECKING
 
 import click
 
+from langcache.cli.paths import FILE, distinct
+
 if TYPE_CHECKING:
     from langcache.analysis.files import LogFile
     from langcache.analysis.summary import Summary
 
-LOG = click.Path(exists=True, dir_okay=False, path_type=Path)
 SHOWN_CONVERSATIONS = 5
 
 Advance = Callable[[int], object]
 
 
 @click.command()
-@click.argument("logs", metavar="LOG...", nargs=-1, required=True, type=LOG)
+@click.argument("logs", metavar="LOG...", nargs=-1, required=True, type=FILE)
 @click.option("--json", "as_json", is_flag=True, help="Print JSON instead of tables.")
 @click.option(
     "--html",
     type=click.Path(dir_okay=False, path_type=Path),
     help="Also write a self-contained page with charts.",
 )
-@click.option("--before", multiple=True, type=LOG, help="An earlier log to compare with. Repeats.")
+@click.option("--before", multiple=True, type=FILE, help="An earlier log to compare with. Repeats.")
 @click.option("--thread", help="Report on this thread of LOG alone.")
 def report(
     logs: Sequence[Path],
@@ -43,7 +44,7 @@ def report(
 
     if html:
         _check_page(html, logs)
-    files, earlier_files = _distinct(logs), _distinct(before)
+    files, earlier_files = (list(map(LogFile, distinct(paths))) for paths in (logs, before))
     again = [LogFile(file.path) for file in files] if html else []
     with _reading([*files, *earlier_files, *again]) as advance:
         summary = _summarize(files, thread, advance)
@@ -62,13 +63,6 @@ def report(
         from langcache.analysis.page import render
 
         _write(html, render(summary, conversations, earlier, warnings))
-
-
-def _distinct(paths: Sequence[Path]) -> "list[LogFile]":
-    """Overlapping wildcards must not count a call twice."""
-    from langcache.analysis.files import LogFile
-
-    return [LogFile(path) for path in {path.resolve(): path for path in paths}.values()]
 
 
 def _summarize(files: "Sequence[LogFile]", thread: str | None, advance: Advance) -> "Summary":

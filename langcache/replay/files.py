@@ -1,19 +1,17 @@
-"""Reads a timing trace or a call log, plain or gzipped, into conversations."""
+"""Reads timing traces and call logs, plain or gzipped, into conversations."""
 
-import gzip
 import re
-import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from io import BufferedReader
-from itertools import chain, pairwise, tee
+from itertools import chain, pairwise
 from operator import attrgetter
 from pathlib import Path
 from typing import Annotated
 
 import msgspec
 
-from langcache.ledger.log import Unreadable, read_log
+from langcache.analysis.files import DAMAGED_GZIP, TOO_LONG, LogError, LogFile, read_lines
+from langcache.ledger.records import Call
 from langcache.replay.traffic import Request
 
 MAX_LINE_BYTES = 64 * 2**20
@@ -35,14 +33,13 @@ class Recorded:
     site: str = ""
     threaded: bool = False
     first_turn: int = 0
-    ttl: int | None = None
 
 
 @dataclass(slots=True)
 class Recording:
     conversations: list[Recorded] = field(default_factory=list)
-    unreadable: list[Unreadable] = field(default_factory=list)
-    """Lines of a call log that were passed over, such as one cut short by a crash."""
+    logs: list[LogFile] = field(default_factory=list)
+    """Each counts the lines that were passed over, such as one cut short by a crash."""
 
 
 class _TracedRequest(msgspec.Struct, gc=False):
@@ -60,34 +57,47 @@ class _Trace(msgspec.Struct):
     start: Seconds | None = None
 
 
-def read_recording(path: Path) -> Recording:
-    """Raises ValueError, naming the line, if the file is neither a trace nor a log."""
-    with path.open("rb") as file:
-        lines = _lines(file)
-        blank, first = next(((n, line) for n, line in enumerate(lines) if line), (0, b""))
-        lines = chain((b"" for _ in range(blank)), [first], lines)
-        is_log = re.search(rb'"format"\s*:', first) and not re.search(rb'"requests"\s*:', first)
-        recording = _read_calls(lines) if is_log else Recording(list(_read_trace(lines)))
-    if not recording.conversations:
-        problems = [f"Line {line}: {problem}." for line, problem in recording.unreadable[:1]]
-        raise ValueError(" ".join(["There are no requests to replay.", *problems]))
+_Logged = dict[tuple[object, str, str], Recorded]
+
+
+def read_recording(*paths: Path) -> Recording:
+    """Raises LogError, naming the file and line, for one that is neither a trace nor a log."""
+    recording = Recording()
+    logged: _Logged = {}
+    for path in paths:
+        try:
+            _read_file(path, recording, logged)
+        except LogError:
+            raise
+        except DAMAGED_GZIP:
+            raise LogError(f"{path}: The gzip data is damaged.") from None
+        except (ValueError, OSError) as error:
+            raise LogError(f"{path}: {error}") from None
+    for recorded in logged.values():
+        recorded.requests.sort(key=attrgetter("at"))  # a log is in order of reply
+    recording.conversations += logged.values()
     return recording
 
 
-def _lines(file: BufferedReader) -> Iterator[bytes]:
-    source = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
-    number, size = 1, 0
-    try:
-        while line := source.readline(MAX_LINE_BYTES + 1):
-            size += len(line)
-            if len(line) > MAX_LINE_BYTES:
-                raise ValueError(f"Line {number} is longer than {MAX_LINE_BYTES >> 20} MiB.")
-            if size > MAX_BYTES:
-                raise ValueError(f"The file holds more than {MAX_BYTES >> 30} GiB. Split it.")
-            yield line.removeprefix(b"\xef\xbb\xbf").strip()
-            number += 1
-    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise ValueError(f"The gzip data is damaged at line {number}: {error}.") from None
+def _read_file(path: Path, recording: Recording, logged: _Logged) -> None:
+    with path.open("rb") as file:
+        lines = _bounded(read_lines(file, MAX_LINE_BYTES))
+        blank, first = next(((n, line) for n, line in enumerate(lines) if line), (0, b""))
+        lines = chain((b"" for _ in range(blank)), [first], lines)
+        if re.search(rb'"format"\s*:', first) and not re.search(rb'"requests"\s*:', first):
+            recording.logs.append(log := LogFile(path))
+            _add_calls(log.parse(lines), logged)
+        else:
+            recording.conversations += _read_trace(lines)
+
+
+def _bounded(lines: Iterable[bytes]) -> Iterator[bytes]:
+    size = 0
+    for line in lines:
+        size += len(line)
+        if size > MAX_BYTES:
+            raise ValueError(f"The file holds more than {MAX_BYTES >> 30} GiB. Split it.")
+        yield line.removeprefix(b"\xef\xbb\xbf").strip()
 
 
 def _read_trace(lines: Iterable[bytes]) -> Iterator[Recorded]:
@@ -96,6 +106,8 @@ def _read_trace(lines: Iterable[bytes]) -> Iterator[Recorded]:
     for number, line in enumerate(lines, 1):
         if not line:
             continue
+        if line == TOO_LONG:
+            raise ValueError(f"Line {number} is longer than {MAX_LINE_BYTES >> 20} MiB.")
         try:
             trace = decode(line)
         except (ValueError, RecursionError) as error:
@@ -121,28 +133,17 @@ def _requests(traced: list[_TracedRequest], start: float) -> Iterator[Request]:
         yield Request(start + each.t, each.input, each.shared, tool, each.duration or 0.0)
 
 
-def _read_calls(lines: Iterable[bytes]) -> Recording:
+def _add_calls(calls: Iterable[Call], logged: _Logged) -> None:
     """The application's own calls that succeeded. Each model has a cache of its own."""
-    found: dict[tuple[str | int, str, str], Recorded] = {}
-    unreadable = []
-    lines, copy = tee(lines)
-    numbers = (number for number, line in enumerate(copy, 1) if line)
-    for number, call in zip(numbers, read_log(lines), strict=False):
-        if isinstance(call, Unreadable):
-            unreadable.append(call)
-        elif call.kind == "call" and call.error is None and call.input_tokens is not None:
-            tokens, shared = call.input_tokens, call.shared_tokens or 0
-            times, counts = (call.at, call.duration_s), (tokens, shared)
-            if min(*times, *counts) < 0 or max(times) > MAX_SECONDS or max(counts) > MAX_TOKENS:
-                raise ValueError(f"Line {number}: a token count or time (seconds) is out of range.")
-            key = (call.conversation or number, call.provider, call.model)
-            if key not in found:
-                site, threaded = call.site or "", call.thread is not None
-                found[key] = Recorded([], call.model, call.provider, site, threaded, call.turn or 0)
-            recorded = found[key]
-            recorded.first_turn = min(recorded.first_turn, call.turn or 0)
-            recorded.ttl = recorded.ttl or call.ttl_s
-            recorded.requests.append(Request(call.at, tokens, shared, call.tool, call.duration_s))
-    for recorded in found.values():
-        recorded.requests.sort(key=attrgetter("at"))  # a log is in order of reply
-    return Recording(list(found.values()), unreadable)
+    for call in calls:
+        if call.kind != "call" or call.error is not None or call.input_tokens is None:
+            continue
+        key, turn = (call.conversation or len(logged), call.provider, call.model), call.turn or 0
+        if key not in logged:
+            site, threaded = call.site or "", call.thread is not None
+            logged[key] = Recorded([], call.model, call.provider, site, threaded, turn)
+        recorded = logged[key]
+        recorded.first_turn = min(recorded.first_turn, turn)
+        recorded.requests.append(
+            Request(call.at, call.input_tokens, call.shared_tokens or 0, call.tool, call.duration_s)
+        )

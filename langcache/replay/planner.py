@@ -38,8 +38,12 @@ def planned_cost(
     """Start with nothing learned. `advance` is told how many more requests are done."""
     bill = Bill()
     sites: defaultdict[str, Pauses] = defaultdict(Pauses)
+
+    def play(each: Conversation) -> Iterator[float]:
+        return _Player(each, sites[each.site], keep_alive and each.pingable, bill).play()
+
     queue = [
-        (each.requests[0].at, index, _Player(each, sites[each.site], keep_alive, bill).play())
+        (each.requests[0].at, index, play(each))
         for index, each in enumerate(conversations)
         if each.requests
     ]

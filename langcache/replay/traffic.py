@@ -28,6 +28,8 @@ class Conversation(Struct, frozen=True):
     """Conversations of one site learn from each other."""
     threaded: bool = False
     first_turn: int = 0
+    pingable: bool = True
+    """False where the provider promises no lifetime, so that keep-alive sends nothing."""
 
     def steps(self) -> Iterator[tuple[Request, float, int]]:
         """Each request, the seconds until the next, and how many tokens that one reuses."""

@@ -6,10 +6,13 @@ import json
 import pytest
 from click.testing import CliRunner
 
+from langcache import LangCache
 from langcache.cli.replay import replay
 from langcache.ledger.log import CallLog
 from langcache.ledger.records import Call
 from langcache.replay import files
+from langcache.testing import FakeProvider
+from tests.core.helpers import converse
 
 MODEL = "claude-sonnet-4-5"  # $3 for a million input tokens
 REQUESTS = [
@@ -87,7 +90,7 @@ def test_a_call_log_replays_like_the_same_trace(run, tmp_path):
     log(Call(at=1.8e9 + 390, error="OverloadedError", **same))
     result = run((tmp_path / "log").read_bytes() + b'{"format":1,"at":18', "--json")
     assert totals(result) == pytest.approx(totals(run(LINE, "--json")))
-    assert "Skipped line 5" in result.stderr
+    assert "line 5" in result.stderr
 
 
 @pytest.mark.parametrize(
@@ -101,11 +104,7 @@ def test_a_call_log_replays_like_the_same_trace(run, tmp_path):
         (LINE.decode().encode("utf-16"), [], "UTF-8"),
         (b'{"x":' + b"[" * 100_000, [], "Line 1"),
         (gzip.compress(LINE)[:-12], [], "gzip data is damaged"),
-        (
-            b'\n{"format":1,"at":1.8e12,"provider":"p","model":"m","input_tokens":1}',
-            [],
-            "Line 2: a token count or time",
-        ),
+        (b'\n{"format":1,"at":1.8e12,"provider":"p","model":"m"}', [], "line 2"),
         (b'{"format":99}', [], "Upgrade"),
         (LINE, ["--model", "homemade"], "No price is known for 'homemade'"),
         (LINE, ["--read-price", "nan"], "from 0 to 1"),
@@ -125,3 +124,40 @@ def test_bad_input_is_refused_with_its_cause(run, content, options, message):
 def test_input_past_a_limit_is_refused(run, monkeypatch, limit, message):
     monkeypatch.setattr(files, limit, 100)
     assert message in run(gzip.compress(LINE)).stderr
+
+
+def logged(path, spec, pause):
+    fake = FakeProvider()
+    with LangCache(clock=fake.clock, log=path) as cache:
+        model = cache.wrap(fake.chat_model(spec))
+        converse(model, 12, tokens=2000, between=lambda: fake.clock.advance(pause))
+    return path.read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("spec", "pings"),
+    [
+        ("anthropic:claude-sonnet-5-5", True),
+        ("google_genai:gemini-3.8-flash", False),
+        ("deepseek:deepseek-v4-pro", False),
+        ("openai:gpt-4o", False),
+    ],
+)
+def test_pings_are_replayed_only_where_keep_alive_sends_them(run, tmp_path, spec, pings):
+    found = totals(run(logged(tmp_path / "log", spec, 400), "--json"))
+    assert (found["unit"], found["pings"] > 0) == ("usd", pings)
+
+
+def test_an_entry_lives_as_long_as_its_provider_keeps_it(run, tmp_path):
+    found = totals(run(logged(tmp_path / "log", "deepseek:deepseek-v4-pro", 900), "--json"))
+    assert found["langcache"] < found["uncached"] / 4
+
+
+def test_a_conversation_is_followed_across_rotated_and_damaged_logs(run, tmp_path):
+    lines = logged(tmp_path / "log", f"anthropic:{MODEL}", 60).splitlines(keepends=True)
+    whole = totals(run(b"".join(lines), "--json"))
+    impossible = b'{"format":1,"at":1,"provider":"p","model":"m","input_tokens":-1}\n'
+    (older := tmp_path / "log.1.gz").write_bytes(gzip.compress(b"".join(lines[:5]))[:-4])
+    result = run(b"".join([*lines[5:], impossible]), str(older), str(older), "--json")
+    assert totals(result) == pytest.approx(whole)
+    assert "file: line 8" in result.stderr and "log.1.gz: line 6" in result.stderr

@@ -95,3 +95,15 @@ def test_a_cloud_has_its_own_prices_and_each_model_its_own_rules():
 def test_the_minimum_is_that_of_langchains_profile(model):
     listed = FakeProvider().chat_model(model).profile["cache"]["explicit"]["min_tokens"]
     assert {row["min_tokens"] for row in rows(model=model).values()} == {listed}
+
+
+def test_a_host_without_a_dialect_has_its_listed_prices():
+    (row,) = rows(model="groq:openai/gpt-oss-120b").values()
+    assert (row["provider"], row["best_effort"]) == ("groq", True)
+    assert 0 < row["input_cost_usd"] < row["uncached_input_cost_usd"]
+    assert run("--model", "nowhere:claude-sonnet-5-5").exit_code == 1
+
+
+def test_a_table_can_be_redirected_in_a_windows_code_page():
+    result = CliRunner(charset="cp1252").invoke(main, ["estimate"], catch_exceptions=False)
+    assert "───" in result.stdout_bytes.decode()
