@@ -15,13 +15,26 @@ from langcache.testing.transport import Transport
 
 KEY = "fake-key"
 AWS: Json = {"region_name": "us-east-1", "aws_access_key_id": KEY, "aws_secret_access_key": KEY}
+EXTRAS = {
+    "langchain_aws": "bedrock",
+    "langchain_deepseek": "deepseek",
+    "langchain_google_genai": "gemini",
+    "langchain_openrouter": "openrouter",
+    "langchain_qwq": "qwen",
+}
 
 
 def chat_model(spec: str, transport: Transport, options: Json) -> BaseChatModel:
     prefix, _, model = spec.partition(":")
     if prefix not in BUILDERS or not model:
         raise ValueError(f'Expected "provider:model" with one of {", ".join(BUILDERS)}: {spec!r}.')
-    return BUILDERS[prefix](transport, {"model": model, **options})
+    try:
+        return BUILDERS[prefix](transport, {"model": model, **options})
+    except ModuleNotFoundError as error:
+        if error.name not in EXTRAS:
+            raise
+        needs = f"{spec!r} needs the extra langchain-prompt-cache[{EXTRAS[error.name]}]."
+        raise ModuleNotFoundError(needs, name=error.name) from None
 
 
 def _http_clients(transport: Transport) -> Json:

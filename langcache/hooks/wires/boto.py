@@ -3,7 +3,7 @@
 import io
 import re
 from collections.abc import Callable, Iterator
-from functools import partial, wraps
+from functools import cache, partial, wraps
 from importlib import import_module
 from typing import Any
 from urllib.parse import unquote
@@ -125,9 +125,9 @@ def _transmit(
         request = request | {"body": msgspec.json.encode(body)}
     http, parsed = _exchange(send, client, operation, request)
     if "stream" in parsed:
-        parsed["stream"] = _Tapped(parsed["stream"], flight.feed)
+        _tap(parsed["stream"], flight.feed)
     elif operation.has_event_stream_output:
-        parsed["body"] = _Tapped(parsed["body"], partial(_feed_chunk, flight))
+        _tap(parsed["body"], partial(_feed_chunk, flight))
     elif "body" in parsed:
         content = parsed["body"].read()
         parsed["body"] = type(parsed["body"])(io.BytesIO(content), len(content))
@@ -141,19 +141,19 @@ def _feed_chunk(flight: Flight, event: Json) -> None:
     feed_json(flight, event.get("chunk", {}).get("bytes", b""))
 
 
-class _Tapped:
-    """An event stream that shows each event to `see`."""
+def _tap(stream: Any, see: Callable[[Json], None]) -> None:
+    """Show each event to `see`. It stays an EventStream, or tracing would never end its span."""
+    stream.__class__, stream.langcache_sees = _tapped(stream.__class__), see
 
-    def __init__(self, events: Any, see: Callable[[Json], None]) -> None:
-        self._events, self._see = events, see
 
-    def __iter__(self) -> Iterator[Json]:
-        for event in self._events:
-            self._see(event)
+@cache
+def _tapped(stream_class: Any) -> type:
+    def events(stream: Any) -> Iterator[Json]:
+        for event in stream_class.__iter__(stream):
+            stream.langcache_sees(event)
             yield event
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._events, name)
+    return type(stream_class.__name__, (stream_class,), {"__iter__": events})
 
 
 def _resender(send: Any, client: Any, name: str, request: Json, model: Any) -> Resend:

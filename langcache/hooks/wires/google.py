@@ -23,7 +23,11 @@ ONCE = {"retry_options": {"attempts": 1}}
 
 
 def install(sdk: str) -> None:
-    client_class = import_module(f"{sdk}._api_client").BaseApiClient
+    module = import_module(f"{sdk}._api_client")
+    client_class, response_class = module.BaseApiClient, module.HttpResponse
+    expected(response_class, "__init__", "headers", "response_stream", "byte_stream")
+    expected(response_class, "segments")
+    expected(response_class, "async_segments")
     send = expected(client_class, "_request", "http_request", "http_options", "stream")
     asend = expected(client_class, "_async_request", "http_request", "http_options", "stream")
 
