@@ -21,6 +21,7 @@ from langcache.testing import FakeProvider
 CLAUDE, GPT = "anthropic:claude-sonnet-5-5", "openai:gpt-6.2-sol"  # both read at 0.05 of input
 DEARER_READS = "openai:gpt-5.6-sol"
 LATENCY_S = 1.0
+MIX_SEEDS = 1000  # lower ones were looked at while the policy was written
 Workloads = Callable[[], Iterable[Steps]]
 
 
@@ -110,7 +111,7 @@ def main() -> None:
     for spec in (CLAUDE, GPT) if options.mixes else ():
         for name, kinds in ("all kinds", HEALTHY | LEAKING), ("well-built only", HEALTHY):
             ratios = []
-            for seed in range(options.seed, options.seed + options.mixes):
+            for seed in range(MIX_SEEDS + options.seed, MIX_SEEDS + options.seed + options.mixes):
                 mix, pause = random_mix(seed, kinds), random.Random(seed).choice([0, 2, 10, 40])
                 stock, ours = (bill(spec, who, mix, seed, pause) for who in ("stock", "langcache"))
                 ratios.append(stock / ours)

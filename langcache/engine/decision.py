@@ -238,6 +238,8 @@ class Decision:
         too_soon = (
             place[0] < survey.prompt.history_start and survey.now - survey.site.born < ttls[0]
         )
+        if survey.previous:  # a conversation's own pauses are for the lifetime policy to weigh
+            ttls = ttls[:1]
         if gap is not None or replaced or not too_soon:
             repeats.observe(gap, ttls, replaced=replaced)
         chance, ttl = repeats.outlook(self._rates, ttls)

@@ -166,7 +166,7 @@ def _long_pays(
     learned = gain / max(1.0, here.carried + here.added)
 
     # One lapse is chance. More, and close together, are a habit.
-    expected = max(0, rhythm.lapses - 1) * (rhythm.lapses / max(1, rhythm.pauses)) ** 2
+    expected = max(0, rhythm.lapses - 1) * (rhythm.lapses / max(1, rhythm.pauses)) ** 4
     assumed = rescue * expected - premium * (1 - paid)
     others = max(0.0, here.count - 1)
     return others * learned + PRIOR_WEIGHT * assumed > 0

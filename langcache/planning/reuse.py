@@ -57,12 +57,14 @@ class Repeats(Struct, array_like=True):
         rate = REPEAT_RATE * (1 if replaced or gap is not None else DOUBT)
         soon = gap is not None and gap <= ttls[0]
         self.soon += rate * (soon - self.soon)
-        if not soon:
+        if not soon and len(ttls) > 1:
             self.late += rate * ((gap is not None and gap <= ttls[-1]) - self.late)
 
     def outlook(self, rates: Rates, ttls: tuple[int, ...]) -> tuple[float, int]:
         """The chance of a read, and the TTL that it takes."""
         short, long = ttls[0], ttls[-1]
-        if self.late * rates.miss_cost(1, short) > rates.write(long) - rates.write(short):
+        if long > short and self.late * rates.miss_cost(1, short) > rates.write(long) - rates.write(
+            short
+        ):
             return self.soon + (1 - self.soon) * self.late, long
         return self.soon, short
