@@ -56,6 +56,20 @@ assert len(applied) == len(edits), applied
 
 CHAT_MODELS = r"langchain_(core\.language_models|anthropic|openai)\.chat_models(\.base)?"
 RELEASES = {
+    "an SDK's request takes another argument": (
+        [
+            (r"openai\._base_client", r"(self\.request\()", r"\1None, "),
+            (r"openai\._base_client", r"(def request\(\s*self,)", r"\1 context,"),
+        ],
+        ["openai-chat"],
+    ),
+    "a model's methods take another argument": (
+        [
+            (CHAT_MODELS, r"(self\._a?(generate|stream)\()", r"\1None, "),
+            (CHAT_MODELS, r"(def _a?(generate|stream)\(\s*self,)", r"\1 context,"),
+        ],
+        ["anthropic"],
+    ),
     "SDK methods have moved": (
         [
             (r"(anthropic|openai)\._\w+", "_process_response_data", "_parse_data"),

@@ -15,10 +15,10 @@ RESEARCHER = {
 
 def build(model: BaseChatModel, cache: LangCache) -> CompiledStateGraph:
     # The caching middleware that deepagents adds can stay: langcache replaces its markers.
-    # Sub-agents run inside the `task` tool, which this middleware covers, so they need none.
-    return create_deep_agent(
+    agent = create_deep_agent(
         model,
         system_prompt="Plan the work, and hand each open question to the researcher.",
         subagents=[RESEARCHER],
-        middleware=[cache.middleware()],
     )
+    # Unlike `cache.middleware()`, this also covers the summaries that deepagents writes itself.
+    return cache.wrap(agent)

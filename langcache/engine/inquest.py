@@ -161,4 +161,5 @@ def _first_request(
             return change, tokens
     if read and not (survey.last_turn_end and lost(prompt.tokens_at(survey.last_turn_end))):
         return None
-    return Change(Cause.COLD if usage.written or not rules.max_marks else Cause.UNMARKED), 0
+    needs_marks = rules.max_marks and rules.unmarked_read is None
+    return Change(Cause.UNMARKED if needs_marks and not usage.written else Cause.COLD), 0

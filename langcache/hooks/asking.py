@@ -108,7 +108,7 @@ class Asker:
     def _reply(self, ask: Ask, ticket: Ticket | None, result: ChatResult) -> BaseMessage:
         generation = result.generations[0]
         reply = generation.message
-        if ticket and not ticket.taken_over:
+        if ticket and not ticket.accounted_for:
             ticket.model_class = type(ask.model).__name__
             ticket.metadata = {**ticket.metadata, **ask.model._get_ls_params()}
             self.handler.book_unreached(ticket, reply)

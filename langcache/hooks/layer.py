@@ -3,7 +3,7 @@
 import threading
 from collections.abc import AsyncIterator, Iterator
 from contextlib import aclosing, closing, contextmanager
-from functools import partial, wraps
+from functools import partial
 from typing import Any
 
 from langchain_core.language_models import BaseChatModel
@@ -31,11 +31,7 @@ def install() -> None:
     seam.install()  # first, so that its shims end up inside these
     with _installing:
         for cls in seam.model_classes():
-            for name, shim in _SHIMS.items():
-                method = vars(cls).get(name)
-                if method and not hasattr(method, "langcache_layer"):
-                    setattr(cls, name, wraps(method)(shim(method)))
-                    getattr(cls, name).langcache_layer = True
+            seam.patch(cls, _SHIMS, "langcache_layer")
 
 
 class Passage:

@@ -1,7 +1,8 @@
 """Shims on the chat model classes. Each is inert unless the call holds a ticket."""
 
+import inspect
 import threading
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from contextlib import aclosing, closing
 from functools import cache, wraps
 from importlib import import_module
@@ -28,11 +29,18 @@ def install() -> None:
     with _installing:
         for cls in model_classes():
             if (integration := integration_of(cls)) and _install_wire(*integration[:2]):
-                for name, shim in _SHIMS.items():
-                    method = vars(cls).get(name)
-                    if method and not hasattr(method, "langcache_shim"):
-                        setattr(cls, name, wraps(method)(shim(method)))
-                        getattr(cls, name).langcache_shim = True
+                patch(cls, _SHIMS, "langcache_shim")
+
+
+def patch(cls: type, shims: Mapping[str, Callable[[Method], Method]], label: str) -> None:
+    """Wrap the class's own methods once each, unless they no longer take the messages first."""
+    for name, shim in shims.items():
+        method = vars(cls).get(name)
+        if inspect.isfunction(method) and not hasattr(method, label):
+            first = [*inspect.signature(method).parameters.values()][1:2]
+            if any(each.name == "messages" or each.kind == each.VAR_POSITIONAL for each in first):
+                setattr(cls, name, wraps(method)(shim(method)))
+                setattr(getattr(cls, name), label, True)
 
 
 def model_classes() -> list[type]:

@@ -60,10 +60,15 @@ class Ticket:
     def arm(self) -> None:
         _TICKETS.set((*[ticket for ticket in _TICKETS.get() if ticket.run_id], self))
 
+    @property
+    def accounted_for(self) -> bool:
+        return self.flight.attempt is not None if self.flight else self.taken_over
+
     def close(self) -> bool:
         """End the run. Returns whether the call has been accounted for."""
-        flight, self.flight, self.open, self.run_id = self.flight, None, False, None
-        return flight.attempt is not None if flight else self.taken_over
+        self.taken_over = self.accounted_for
+        self.flight, self.open, self.run_id = None, False, None
+        return self.taken_over
 
     def covers(self, messages: Sequence[BaseMessage]) -> bool:
         last = messages[-1].additional_kwargs if messages else None

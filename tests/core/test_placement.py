@@ -343,7 +343,7 @@ def test_the_hour_is_bought_even_when_others_keep_the_head_warm(claude, fake):
             fake.script(Reply("Hello"))
             claude.invoke([SYSTEM, HumanMessage(f"Hello {n} at {fake.clock.now()}")])
 
-    converse(claude, 8, history, between=pause)
+    converse(claude, 11, history, between=pause)
     assert [request.read_tokens > 24_000 for request in fake.requests[-10::5]] == [True] * 2
 
 

@@ -1,14 +1,18 @@
 """Which dialect an endpoint gets, and what a user can say about that."""
 
+import io
 import re
 import subprocess
 import sys
 from dataclasses import replace
 
 import pytest
+from botocore.awsrequest import AWSResponse
+from langchain_aws import ChatBedrock
 from langchain_core.messages import HumanMessage
+from urllib3 import HTTPResponse
 
-from langcache import LangCache, providers
+from langcache import Compaction, LangCache, providers
 from langcache.providers.base import Dialect, Endpoint
 from langcache.providers.chat import Chat
 from langcache.testing import FakeProvider
@@ -156,3 +160,23 @@ def test_a_changed_private_method_leaves_calls_unchanged_with_one_warning():
     ran = subprocess.run([sys.executable, "-c", MOVED], capture_output=True, text=True)
     assert ran.returncode == 0, ran.stderr
     assert ran.stderr.count("cannot reach the requests") == 3
+
+
+@pytest.mark.parametrize("compact", [None, Compaction(100_000, 1000)])
+def test_a_call_that_the_wire_passes_over_is_still_booked(compact):
+    def answer(request, **_):
+        counts = {"x-amzn-bedrock-input-token-count": "9", "x-amzn-bedrock-output-token-count": "1"}
+        body = HTTPResponse(io.BytesIO(b'{"generation":"hi"}'), preload_content=False)
+        return AWSResponse(request.url, 200, counts, body)
+
+    model = ChatBedrock(
+        model="meta.llama3-70b-instruct-v1:0",
+        region_name="us-east-1",
+        aws_access_key_id="dummy",
+        aws_secret_access_key="dummy",
+        endpoint_url="http://127.0.0.1:9",
+    )
+    model.client.meta.events.register("before-send", answer)
+    cache = LangCache()
+    cache.wrap(model, compact=compact).invoke("Hello")
+    assert [call.input_tokens for call in cache.report().calls] == [9]

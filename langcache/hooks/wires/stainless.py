@@ -9,7 +9,14 @@ from langcache.engine import fanout
 from langcache.engine.flight import Flight
 from langcache.engine.requests import Request, Resend
 from langcache.hooks.wires import FLIGHT
-from langcache.hooks.wires.common import PING_TIMEOUT_S, account_of, read, timeout_of, with_session
+from langcache.hooks.wires.common import (
+    PING_TIMEOUT_S,
+    account_of,
+    expected,
+    read,
+    timeout_of,
+    with_session,
+)
 from langcache.providers.base import CannotWarmError, Json
 
 APIS = {"/v1/messages": "messages", "/chat/completions": "chat", "/responses": "responses"}
@@ -21,8 +28,11 @@ CLOUDS = ("Bedrock", "Vertex")
 def install(sdk: str) -> None:
     clients, types = import_module(f"{sdk}._base_client"), import_module(f"{sdk}._types")
     absent = (types.Omit, types.NotGiven)
-    send, asend = clients.SyncAPIClient.request, clients.AsyncAPIClient.request
-    parse = clients.BaseClient._process_response_data
+    send, asend = (
+        expected(client, "request", "cast_to", "options", "stream", "stream_cls")
+        for client in (clients.SyncAPIClient, clients.AsyncAPIClient)
+    )
+    parse = expected(clients.BaseClient, "_process_response_data", "data", "cast_to", "response")
 
     @wraps(send)
     def request(client: Any, cast_to: Any, options: Any, **kwargs: Any) -> Any:
@@ -43,10 +53,10 @@ def install(sdk: str) -> None:
         )
 
     @wraps(parse)
-    def process_response_data(client: Any, **kwargs: Any) -> Any:
+    def process_response_data(client: Any, data: Any, *args: Any, **kwargs: Any) -> Any:
         if flight := FLIGHT.get():
-            flight.feed(kwargs.get("data"))
-        return parse(client, **kwargs)
+            flight.feed(data)
+        return parse(client, data, *args, **kwargs) if args else parse(client, data=data, **kwargs)
 
     clients.SyncAPIClient.request, clients.AsyncAPIClient.request = request, arequest
     clients.BaseClient._process_response_data = process_response_data
