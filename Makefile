@@ -24,12 +24,14 @@ bench: .venv/installed .venv-peers/installed
 	$(BENCH).compaction
 	$(BENCH).compaction --conversations $(DATA)/conversations/pi_coding_agent.jsonl.gz
 	$(BENCH).fallback
+	$(BENCH).providers
 	$(BENCH).lifetime $(DATA)/traces/*.jsonl.gz
 	$(BENCH).peers --python .venv-peers/bin/python
 	$(BENCH).overhead
 	$(BENCH).latency
 	$(BENCH).memory
 	$(BENCH).report
+	$(if $(GGUF),$(BENCH).llama_cpp $(GGUF),@echo "Set GGUF to measure llama.cpp too: see docs/providers.md.")
 
 .venv-peers/installed: benchmarks/peers/requirements.txt .venv/installed
 	$(PYTHON) -m venv .venv-peers
