@@ -35,6 +35,8 @@ class Timer:
         if callback:
             callback()
 
+    __call__ = fire
+
 
 @runtime_checkable
 class Clock(Protocol):
@@ -46,7 +48,14 @@ class Clock(Protocol):
 
     async def asleep(self, seconds: float) -> None: ...
 
-    def call_at(self, when: float, callback: Callable[[], object]) -> Timer: ...
+    def call_at(self, when: float, callback: Callable[[], object]) -> object: ...
+
+
+def schedule(clock: Clock, when: float, callback: Callable[[], object]) -> Timer:
+    """A timer that can be cancelled, whatever the clock's own `call_at` returns."""
+    timer = Timer(callback)
+    clock.call_at(when, timer)
+    return timer
 
 
 class SystemClock:
@@ -72,7 +81,7 @@ class SystemClock:
         await asyncio.sleep(seconds)
 
     def call_at(self, when: float, callback: Callable[[], object]) -> Timer:
-        timer = Timer(callback)
+        timer = callback if isinstance(callback, Timer) else Timer(callback)
         with self._changed:
             heapq.heappush(self._timers, (when, next(self._arrival), timer))
             if self._thread is None:

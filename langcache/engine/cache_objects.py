@@ -17,7 +17,7 @@ from cachetools import TTLCache
 from msgspec.structs import replace
 from xxhash import xxh3_128_digest
 
-from langcache.clock import Timer
+from langcache.clock import Timer, schedule
 from langcache.engine.bookkeeping import new_call
 from langcache.engine.engine import Engine
 from langcache.engine.flight import Flight
@@ -115,7 +115,7 @@ class CacheObjects:
     def _schedule(self, key: bytes, stored: Stored, when: float) -> None:
         if stored.timer:
             stored.timer.cancel()
-        stored.timer = self.clock.call_at(when, partial(self._due, key, stored))
+        stored.timer = schedule(self.clock, when, partial(self._due, key, stored))
 
     def _due(self, key: bytes, stored: Stored) -> None:
         now = self.clock.now()

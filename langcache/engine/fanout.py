@@ -5,6 +5,7 @@ from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
+from langcache.clock import schedule
 from langcache.engine.routes import Route
 from langcache.engine.survey import Survey
 from langcache.ledger.records import Call
@@ -114,7 +115,7 @@ class Turn:
             with suppress(InvalidStateError):
                 outcome.set_result(written)
 
-        timer = self._engine.clock.call_at(self._began + self.patience, lambda: settle(False))
+        timer = schedule(self._engine.clock, self._began + self.patience, lambda: settle(False))
         outcome.add_done_callback(lambda _: timer.cancel())
         other.add_done_callback(lambda _: settle(other.result()))
         return outcome

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from langcache.clock import Timer
+from langcache.clock import Timer, schedule
 from langcache.engine.bookkeeping import book, new_call
 from langcache.engine.hashing import encode
 from langcache.engine.requests import Offer, Origin, Request, Resend
@@ -133,7 +133,7 @@ class KeepAlive:
         if self._closed:
             return
         conversation = series.conversation.id
-        series.timer = self._engine.clock.call_at(when, partial(self._due, conversation))
+        series.timer = schedule(self._engine.clock, when, partial(self._due, conversation))
         self._series.put(conversation, series, series.size)
 
     def _due(self, conversation: bytes) -> None:

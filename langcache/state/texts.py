@@ -7,7 +7,7 @@ from typing import Any
 from cachetools import TTLCache
 
 from langcache import forking
-from langcache.clock import Clock, Timer
+from langcache.clock import Clock, Timer, schedule
 from langcache.planning.rules import HOUR
 
 MAX_BYTES = 64 * 2**20
@@ -58,7 +58,7 @@ class Texts:
         """Text must expire in an idle process too, and the timer must not keep it alive."""
         expire = weakref.WeakMethod(self._expire)
         when = self._clock.now() + SWEEP_S
-        self._sweep = self._clock.call_at(when, lambda: (alive := expire()) and alive())
+        self._sweep = schedule(self._clock, when, lambda: (alive := expire()) and alive())
 
     def _expire(self) -> None:
         with self._lock:

@@ -10,7 +10,7 @@ from langchain_core.rate_limiters import BaseRateLimiter
 
 from langcache import LangCache
 from langcache.replay import Conversation, Request, claude_rates, replay
-from langcache.testing import FakeProvider, Fault, Reply
+from langcache.testing import FakeProvider, Fault, Reply, VirtualClock
 from tests import needs
 from tests.core.helpers import LOOKUP, SYSTEM, text, tool_round
 
@@ -123,6 +123,21 @@ def test_pings_respect_the_rate_limiter(fake):
     model.invoke(HISTORY)
     fake.clock.advance(3600)
     assert len(fake.requests) == 1
+
+
+def test_a_clock_need_not_return_a_timer():
+    class Plain(VirtualClock):
+        def call_at(self, when, callback):
+            super().call_at(when, callback)
+
+    fake = FakeProvider(Plain())
+    cache, model = agent(fake)
+    model.invoke(HISTORY)
+    fake.clock.advance(200)
+    model.invoke(HISTORY + tool_round(0))
+    fake.clock.advance(290)
+    cache.close()
+    assert [ping.at - fake.requests[0].at for ping in pings(cache)] == [485]
 
 
 def test_a_pending_ping_does_not_hold_the_process_open():
