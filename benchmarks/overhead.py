@@ -10,6 +10,7 @@ import argparse
 import asyncio
 import base64
 import copy
+import gc
 import logging
 import random
 import shutil
@@ -163,7 +164,7 @@ def measure(way: str, provider: str, size: int, is_async: bool, options: dict) -
             runnable.invoke(given, config)
         return time.perf_counter() - start
 
-    calls = max(8, min(240, 30_000 // size)) // (3 if way == "images" else 1)
+    calls = max(6, min(240, 30_000 // size)) // (3 if way == "images" else 1)
     without, with_it, first = [], [], []
     while len(with_it) < calls or len(first) < 3:
         history, thread = (
@@ -171,7 +172,8 @@ def measure(way: str, provider: str, size: int, is_async: bool, options: dict) -
             {"thread_id": str(rng.random())},
         )
         new = history
-        for step in range(min(calls + 1, min(10, max(4, int(size * GROWTH / 2))))):
+        gc.collect(1 if size < 1000 else 2)
+        for step in range(min(calls // 3 + 1, min(10, max(4, int(size * GROWTH / 2))))):
             sent = new if way == "checkpointer" else history
             sides = [(plain, {}, without), (cached, config, with_it if step else first)]
             for runnable, extra, times in sides[:: rng.choice([1, -1])]:
@@ -210,6 +212,7 @@ def main() -> None:
     parser.add_argument("--sizes", nargs="+", type=int, default=[10, 100, 1000, 10_000])
     options = parser.parse_args()
     logging.getLogger("langcache").setLevel(logging.ERROR)
+    gc.disable()  # a full collection outlasts a call, and falls on one side by chance
     ways = options.only or [way for way in WAYS if way != "redis" or shutil.which("redis-server")]
     rows = []
     with tempfile.TemporaryDirectory() as options.folder, ExitStack() as servers:
