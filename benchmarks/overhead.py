@@ -173,7 +173,7 @@ def measure(way: str, provider: str, size: int, is_async: bool, options: dict) -
         )
         new = history
         gc.collect(1 if size < 1000 else 2)
-        for step in range(min(calls // 3 + 1, min(10, max(4, int(size * GROWTH / 2))))):
+        for step in range(min(calls // 3 + 2, min(10, max(4, int(size * GROWTH / 2))))):
             sent = new if way == "checkpointer" else history
             sides = [(plain, {}, without), (cached, config, with_it if step else first)]
             for runnable, extra, times in sides[:: rng.choice([1, -1])]:
