@@ -17,7 +17,7 @@ lint: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# About 40 minutes. DATA holds the public traces and conversations that the manual credits.
+# About half an hour. DATA holds the public traces and conversations that the manual credits.
 bench: .venv/installed .venv-peers/installed
 	$(BENCH).prefixes
 	$(BENCH).conversations $(DATA)/conversations/*.jsonl.gz
