@@ -53,7 +53,8 @@ class Divider:
                 prompt.cuts[prompt.history_start + index] = cuts
 
     def commit(self) -> None:
-        for lesson in self._lessons:
+        lessons, self._lessons = self._lessons, []  # they refer back to us, and so to the text
+        for lesson in lessons:
             lesson()
 
     def _cuts(self, role: Role, section: Section, index: int) -> tuple[Cut, ...]:

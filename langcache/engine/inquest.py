@@ -7,8 +7,9 @@ from langcache.engine.survey import Survey
 from langcache.ledger.records import Call
 from langcache.planning import diagnosis
 from langcache.planning.diagnosis import Change, falls_short, find_change
+from langcache.planning.division import least_piece
 from langcache.planning.misses import Cause
-from langcache.planning.prompt import Place, Role
+from langcache.planning.prompt import CHARS_PER_TOKEN, Place, Role
 from langcache.planning.usage import Usage
 from langcache.state.records import Conversation, Digests
 from langcache.state.texts import Texts
@@ -155,7 +156,12 @@ def _first_request(
         if change is None and before.messages != survey.digests.messages:
             change = find_change("messages", prompt.history, texts.get(before.messages))
             change = change._replace(reusable=change.reusable + prompt.head_tokens)
-            if change.reusable - prompt.head_tokens < rules.min_tokens:
+            # Conversations that open alike are healthy, unless a lot is at stake.
+            history = survey.site.ceiling - prompt.head_tokens
+            least = least_piece(goes_on=survey.site.continued, history_tokens=history)
+            if change.reusable - prompt.head_tokens < max(
+                rules.min_tokens, least / CHARS_PER_TOKEN
+            ):
                 change = None
         if change and (tokens := lost(change.reusable)):
             return change, tokens
