@@ -9,6 +9,7 @@ from langcache.planning import diagnosis
 from langcache.planning.diagnosis import Change, falls_short, find_change
 from langcache.planning.division import least_piece
 from langcache.planning.misses import Cause
+from langcache.planning.placement import reaches
 from langcache.planning.prompt import CHARS_PER_TOKEN, Place, Role
 from langcache.planning.usage import Usage
 from langcache.state.records import Conversation, Digests
@@ -127,7 +128,7 @@ def _why_unread(survey: Survey, place: Place | None, marks: list[Place]) -> Caus
         return Cause.UNMARKED if rules.max_marks else Cause.PROVIDER_MISS
     if survey.seen[place].expires <= survey.now:
         return Cause.EXPIRED
-    reached = any(m >= place and prompt.distance(place, m) < rules.lookback for m in marks)
+    reached = reaches(prompt, marks, place, rules)
     return Cause.PROVIDER_MISS if reached or rules.lookback == 1 else Cause.UNMARKED
 
 

@@ -13,7 +13,7 @@ from langcache.fallback.journey import Journey
 from langcache.fallback.limits import limit_of
 from langcache.fallback.replies import Replies, shows_something
 from langcache.hooks import tickets
-from langcache.hooks.handler import reported_usage
+from langcache.hooks.handler import book_reported
 from langcache.ledger.records import Call
 
 SLOWEST_TOKENS_PER_S = 10
@@ -182,11 +182,7 @@ class Attempt:
 
     def _book(self, error: BaseException | None, took_s: float) -> None:
         """For a request that never passed through the engine."""
-        intent, origin, ledger = (
-            self._intent,
-            self._journey.standing.origin,
-            self._router.engine.ledger,
-        )
+        intent, origin = self._intent, self._journey.standing.origin
         provider, _, model = self._step.route.name.partition("#")[0].partition(":")
         call = Call(
             at=self._sent_at,
@@ -201,10 +197,7 @@ class Attempt:
             duration_s=took_s,
             waited_s=intent.waited_s,
         )
-        if self._replies.usage:
-            ledger.price(call, reported_usage(self._replies.usage))
-        ledger.add(call)
-        intent.calls.append(call)
+        book_reported(self._router.engine.ledger, call, self._replies.usage, intent)
 
 
 def _as_chunk(result: ChatResult) -> ChatGenerationChunk:

@@ -12,8 +12,10 @@ from langchain_core.outputs import LLMResult
 from langchain_core.tracers.context import register_configure_hook
 
 from langcache.engine.engine import Engine
+from langcache.engine.requests import Intent
 from langcache.hooks import seam
 from langcache.hooks.tickets import Ticket, ticket_of
+from langcache.ledger.ledger import Ledger
 from langcache.ledger.records import Call
 from langcache.planning.usage import Usage
 
@@ -125,13 +127,20 @@ class Handler(BaseCallbackHandler):
             node=ticket.origin.node,
             duration_s=engine.clock.now() - ticket.at,
         )
-        if counts:
-            engine.ledger.price(call, reported_usage(counts))
-        engine.ledger.add(call)
-        ticket.intent.calls.append(call)
+        book_reported(engine.ledger, call, counts, ticket.intent)
 
 
-def reported_usage(counts: Mapping[str, Any]) -> Usage:
+def book_reported(
+    ledger: Ledger, call: Call, counts: Mapping[str, Any] | None, intent: Intent
+) -> None:
+    """Book a call by LangChain's own `usage_metadata`, if it has any."""
+    if counts:
+        ledger.price(call, _reported_usage(counts))
+    ledger.add(call)
+    intent.calls.append(call)
+
+
+def _reported_usage(counts: Mapping[str, Any]) -> Usage:
     details = counts.get("input_token_details") or {}
     reads = [count or 0 for name, count in details.items() if name.endswith("cache_read")]
     writes = [

@@ -1,6 +1,6 @@
 """Spends a request's few markers where the expected saving is highest."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from msgspec import Struct
 
@@ -43,13 +43,13 @@ def place_marks(
         marks[last.place] = last.ttl
     if inherited and (deepest := max(inherited)) > max(marks, default=(-1, 0)):
         marks = {deepest: inherited[deepest]}
-    if warm and not _reaches(prompt, marks, warm.place, rules):
+    if warm and not reaches(prompt, marks, warm.place, rules):
         marks[warm.place] = warm.ttl
     if not marks:
         return marks
     end = max(marks)
     unsure = previous and previous < end and not (warm and warm.place >= previous)
-    if previous and unsure and not _reaches(prompt, marks, previous, rules):
+    if previous and unsure and not reaches(prompt, marks, previous, rules):
         marks[previous] = marks[end]
 
     # A marker before the last one costs nothing, so the only question is which get a slot.
@@ -85,7 +85,7 @@ def _last_worth_writing(
     return best
 
 
-def _reaches(prompt: Prompt, marks: Mapping[Place, int], entry: Place, rules: Rules) -> bool:
+def reaches(prompt: Prompt, marks: Iterable[Place], entry: Place, rules: Rules) -> bool:
     return any(mark >= entry and prompt.distance(entry, mark) < rules.lookback for mark in marks)
 
 
