@@ -72,6 +72,8 @@ class LangCache:
         on_call: Called with each finished record.
         append_only: Send a change of system prompt or tools in mid-conversation as an update.
         on_request: Called with a copy of each request's body, text and all, as it is sent.
+        repair: Leave out stored reasoning that the provider refuses, and supply the fields that
+            it demands. With `False`, the caller gets the provider's error.
     """
 
     def __init__(
@@ -97,6 +99,7 @@ class LangCache:
         on_call: Callable[[Call], object] | None = None,
         append_only: bool = False,
         on_request: Callable[[dict[str, Any]], object] | None = None,
+        repair: bool = True,
     ) -> None:
         _one_of("mode", mode, get_args(Mode))
         override: Any = os.environ.get("LANGCACHE_MODE", "").strip().lower()
@@ -107,6 +110,7 @@ class LangCache:
             fan_out_wait=_amount("fan_out_wait", fan_out_wait),
             shared_store=store is not None,
             append_only=_one_of("append_only", append_only, (True, False)),
+            repair=_one_of("repair", repair, (True, False)),
             divide=_one_of("divide", divide, (True, False)),
             reorder=_one_of("reorder", reorder, (True, False)),
             gemini_cache_objects=_one_of(

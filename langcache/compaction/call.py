@@ -21,8 +21,8 @@ from langcache.planning import compaction as policy
 from langcache.planning.context import Quote
 from langcache.planning.hashing import encode
 from langcache.planning.prompt import CHARS_PER_TOKEN
-from langcache.providers.history import chains_responses, unchained
 from langcache.providers.signed_thinking import requires_thinking
+from langcache.repair.history import chains_responses, unchained
 
 
 @dataclass

@@ -59,11 +59,13 @@ class Sender:
         self._unexplained = False
         self._call: Call | None = None
         self._answered = False
+        self._given, self._repaired = request.body, context.repaired
 
     async def send(self, transmit: Transmit[T]) -> T:
         engine, began, read = self.engine, self.engine.clock.now(), None
         try:
             context = self.context
+            self._conform()
             if context.mode == "optimize" and context.kind != "prewarm":
                 stopped = is_stopped(self._route.key, engine.store, began)
                 context = replace(context, mode="observe") if stopped else context
@@ -126,6 +128,17 @@ class Sender:
         self.end_attempt(error)
         self._fan_out.leave(written=self._answered)
 
+    def _conform(self) -> None:
+        context = self.context
+        if context.in_fallback or (self.engine.settings.repair and context.mode == "optimize"):
+            body, change = self.dialect.conform(self._given, context)
+            if change:
+                self.request, self._written = replace(self.request, body=body), Written(body)
+                self._repaired += (change,)
+        for change in () if context.in_fallback else self._repaired:
+            message = "%s would have refused a request, so langcache %s. repair=False stops that."
+            self.engine.notices.warn((self._route.key, change), message, self.dialect.model, change)
+
     async def _prepare(self, context: CallContext) -> int | None:
         """Plan the request and write its body. Returns how many tokens it is expected to read."""
         engine, route, io, fan_out = self.engine, self._route, self._io, self._fan_out
@@ -162,7 +175,7 @@ class Sender:
             if self.context.kind == "prewarm":
                 written = written._replace(body=self.dialect.warming(written.body))
             self._written = written
-        elif body is not self.request.body:
+        elif body is not self._given:
             self._written = Written(body)
 
     def _show(self) -> None:
@@ -238,6 +251,7 @@ class Sender:
         dialect, plan = self.dialect, self.plan
         call = new_call(self.context, dialect.provider, dialect.model, self.engine.clock.now())
         call.assumed, call.waited_s, self._call = dialect.assumed, waited_s, call
+        call.repaired = "; ".join(self._repaired) or None
         if plan is None:
             return
         lookup = plan.lookup

@@ -22,7 +22,7 @@ from langcache.planning.routing.switching import Pace
 from langcache.planning.tables import Key
 from langcache.providers.base import CannotWarmError, Json
 from langcache.providers.capabilities import CERTAIN, NEEDS, needs_of, sdk_patience
-from langcache.providers.history import STAMP, replies_in
+from langcache.repair.history import STAMP, replies_in
 
 STAY = "langcache_stay"
 """In a reply's `response_metadata`: the random key of its conversation's `Stay`, if it has one."""

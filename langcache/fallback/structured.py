@@ -10,7 +10,7 @@ from langchain_core.runnables import Runnable, RunnableConfig, RunnableSequence
 
 from langcache.fallback.routes import FallbackRoute
 from langcache.providers.base import Json
-from langcache.providers.history import STAMP
+from langcache.repair.history import STAMP
 
 
 class RouteParser(Runnable[BaseMessage, Any]):

@@ -48,8 +48,8 @@ from langcache.hooks.pipeline import Pipeline, unbound
 from langcache.hooks.sdk_patches.common import account_of, address_of
 from langcache.providers.base import Json, without
 from langcache.providers.copies import copy_of
-from langcache.providers.history import STAMP
 from langcache.providers.integrations import family_of
+from langcache.repair.history import STAMP
 
 Messages = list[BaseMessage]
 Model = str | Runnable[LanguageModelInput, AIMessage]

@@ -28,6 +28,7 @@ from langcache.providers.integrations import Integration, integration_of
 from langcache.providers.refusals import refusal_of
 from langcache.providers.signed_thinking import edited_note
 from langcache.providers.strip_markers import strip_arguments, strip_messages
+from langcache.repair.history import fitted
 
 METHODS = {
     (True, False): "_generate",
@@ -61,6 +62,7 @@ class Pipeline(NamedTuple):
     async def send(self, call: ModelCall) -> Response:
         if stages := self.stages or own_stages(call.model):
             return await stages[0].send(call, self._replace(stages=stages[1:]))
+        call = fitted(call, self.engine.settings)
         invocation = _Invocation(self, call := with_records(call))
         try:
             return await invocation.start()
@@ -84,7 +86,7 @@ class Pipeline(NamedTuple):
         integration = integration_of(type(call.model))
         if integration is None or call.context.mode == "off":
             return None
-        call = with_records(call)
+        call = with_records(fitted(call, self.engine.settings))
         messages, arguments = as_accepted(call.context, integration, call.messages, call.arguments)
         try:
             request = sdk_patches.build_request(integration, call.model, messages, arguments)

@@ -82,6 +82,8 @@ class Call(Struct, kw_only=True):
     """Why a conversation with `append_only` started afresh from the application's own prompt."""
     dropped_thinking: int = 0
     """How many blocks of thinking were left out, because their prompt had changed."""
+    repaired: str | None = None
+    """What was changed because the provider would have refused the request."""
     error: str | None = None
     """The type of the exception, for an attempt that failed."""
     tool: str | None = None

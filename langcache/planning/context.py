@@ -27,6 +27,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     gemini_cache_objects: bool = False
     shared_store: bool = False
     append_only: bool = False
+    repair: bool = True
 
 
 class Origin(NamedTuple):
@@ -76,6 +77,10 @@ class CallContext(Struct, frozen=True, kw_only=True):
     """The history has just been compacted."""
     in_fallback: bool = False
     """The history may hold another provider's replies."""
+    repaired: tuple[str, ...] = ()
+    """What was done to the messages so that the model's class would take them, for the ledger."""
+    reasoning: Mapping[str, str] = {}
+    """Stored reasoning that the model's class does not send, by the id of its first tool call."""
     reason: str | None = None
     switched_from: str | None = None
     waited_s: float = 0.0

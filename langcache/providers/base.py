@@ -8,6 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from msgspec import Struct
 
+from langcache.planning.context import CallContext
 from langcache.planning.prompt import Kind, Role
 from langcache.planning.rules import TTL_SECONDS, Rules
 from langcache.planning.usage import Usage
@@ -111,8 +112,6 @@ class Controls(Struct, kw_only=True):
     previous_id: str | None
     refused: frozenset[str]
     """Fields that this endpoint has refused lately."""
-    in_fallback: bool = False
-    """The history may be another provider's, so add what this one refuses it without."""
 
 
 class Written(NamedTuple):
@@ -227,6 +226,13 @@ class Dialect(ABC):
     @abstractmethod
     def warming(self, body: Json) -> Json:
         """The cheapest request that reads and writes as `body` does, or `CannotWarmError`."""
+
+    def conform(self, body: Json, context: CallContext) -> tuple[Json, str | None]:
+        """Supply what this provider refuses a history without. Returns the body and what changed.
+
+        The same history must always give the same body, or its cache would never be read.
+        """
+        return body, None
 
     def billed_extra(self, body: Json) -> str | None:
         """Whatever in a warming request might be billed apart from tokens."""

@@ -40,7 +40,6 @@ def apply_plan(dialect: Dialect, body: Json, plan: Plan, wanted_ttl: int | None)
         ask_why=previous is not None and previous.ask_why,
         previous_id=previous.response_id if previous else None,
         refused=lookup.refused,
-        in_fallback=lookup.context.in_fallback,
     )
     written = dialect.join(body, items, controls)
     if optimizes:

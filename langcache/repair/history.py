@@ -13,8 +13,8 @@ from typing import Any, cast
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
 
-from langcache.planning.appending.record import APPENDED
-from langcache.planning.layout_record import LAYOUT
+from langcache.engine.stages import ModelCall
+from langcache.planning.context import Settings
 from langcache.providers.base import Json, without
 from langcache.providers.copies import copy_of
 from langcache.providers.integrations import FAMILIES
@@ -25,6 +25,11 @@ STAMP = "langcache_route"
 _PORTABLE_ID = re.compile(r"[a-zA-Z0-9_-]{1,40}")
 _SIGNATURE = STAMP, "model_provider"
 _metadata, _type = attrgetter("response_metadata"), attrgetter("type")
+
+
+def fitted(call: ModelCall, settings: Settings) -> ModelCall:
+    """Put a call's messages into a form that its model's class takes."""
+    return call
 
 
 def replies_in(messages: Sequence[BaseMessage]) -> list[int]:
@@ -101,9 +106,7 @@ def _neutral(reply: AIMessage, ids: dict[str, str], family: str | None) -> AIMes
     its = reply.response_metadata.get("model_provider")
     if its == family == "anthropic" and same_ids and isinstance(reply.content, list):
         kept = [b for b in reply.content if isinstance(b, str) or b.get("type") not in THINKING]
-        # Each route's thinking is bound to the layout and updates that it was itself sent.
-        metadata = without(reply.response_metadata, LAYOUT, APPENDED)
-        return reply.model_copy(update={"content": kept, "response_metadata": metadata})
+        return reply.model_copy(update={"content": kept})
     # A call whose arguments did not parse has a result too, which must not be left an orphan.
     calls = [
         {
