@@ -1,6 +1,6 @@
 """Simulated input bills of recorded applications: stock caching's, divided by langcache's.
 
-python -m benchmarks.apps FOLDER [--app react] [--model claude] [--workers 1] [--append-only]
+python -m benchmarks.apps FOLDER... [--app react] [--model claude] [--workers 1] [--append-only]
 """
 
 import argparse
@@ -93,9 +93,9 @@ class _Replay:
             thought = f"This is the reasoning behind reply {number}." if self.thinking else None
             reply = Reply(**record["reply"], thinking=thought, skips_thinking=not self.thinking)
             request, sources = self._request(record, reply)
-            tasks.append(asyncio.create_task(self._call(request, sources)))
+            tasks.append(asyncio.create_task(self._call(request, sources, record.get("bare"))))
             key = recordings.reply_key(**record["reply"])
-            self._replies[record["thread"], key] = reply, tasks[-1]
+            self._replies[recordings.conversation(record), key] = reply, tasks[-1]
         await asyncio.gather(*tasks)
 
     def _request(self, record: dict, reply: Reply) -> tuple[Request, dict]:
@@ -116,16 +116,18 @@ class _Replay:
             settings,
         )
         self.requests.append(request)
+        conversation = recordings.conversation(record)
         keys = {
-            index: (record["thread"], recordings.reply_key(message.content, message.tool_calls))
+            index: (conversation, recordings.reply_key(message.content, message.tool_calls))
             for index, message in enumerate(request.messages)
             if isinstance(message, AIMessage)
         }
         return request, {i: self._replies[key] for i, key in keys.items() if key in self._replies}
 
-    async def _call(self, request: Request, sources: dict) -> AIMessage | None:
+    async def _call(self, request: Request, sources: dict, bare: bool) -> AIMessage | None:
         for index, (_, task) in sources.items():
-            request.messages[index] = await task or request.messages[index]
+            if (answer := await task) and not bare:
+                request.messages[index] = answer
         try:
             answer = await self.deployment.call(request)
         except Exception as error:
@@ -194,7 +196,7 @@ def parser(description: str) -> argparse.ArgumentParser:
     """The options that choose applications, models and numbers of workers."""
     made = argparse.ArgumentParser(description=description)
     add = made.add_argument
-    add("folder", type=Path, help=f"holds the recordings, as *{recordings.SUFFIX}")
+    add("folders", nargs="+", type=Path, help=f"hold the recordings, as *{recordings.SUFFIX}")
     add("--app", nargs="+", default=[""], help="parts of the applications' names")
     add("--model", nargs="+", default=["claude", "gpt"], help="claude, gpt or provider:model")
     add("--workers", nargs="+", type=int, default=[1, 4])
@@ -204,10 +206,10 @@ def parser(description: str) -> argparse.ArgumentParser:
 def parse(arguments: argparse.ArgumentParser) -> tuple[argparse.Namespace, list[Path], list[str]]:
     """The options, and the recordings and models that they choose."""
     options = arguments.parse_args()
-    found = sorted(options.folder.glob(f"*{recordings.SUFFIX}"))
+    found = [path for each in options.folders for path in sorted(each.glob(f"*{recordings.SUFFIX}"))]
     apps = [path for path in found if any(part in path.name for part in options.app)]
     if not apps:
-        arguments.error(f"No recording in {options.folder} matches.")
+        arguments.error("No recording matches.")
     log_only_faults()
     return options, apps, [{"claude": CLAUDE, "gpt": GPT}.get(m, m) for m in options.model]
 

@@ -1,7 +1,9 @@
 """Reads the recorded requests of an application, and rebuilds its LangChain messages.
 
 A recording is XZ-compressed JSON lines: `t` (seconds), `thread`, `node`, `body` (a request to
-Anthropic's Messages API), `reply` (`text`, `tool_calls`) and `structured`.
+Anthropic's Messages API), `reply` (`text`, `tool_calls`) and `structured`. It may also have `conv`,
+which numbers the conversation, and `bare`, where the application keeps only each reply's text and
+tool calls.
 """
 
 import lzma
@@ -16,14 +18,19 @@ from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, System
 SUFFIX = ".jsonl.xz"
 
 
-@lru_cache(maxsize=1)
 def name(path: Path) -> str:
     return path.name.removesuffix(SUFFIX)
 
 
+@lru_cache(maxsize=1)
 def load(path: Path) -> list[dict]:
     with lzma.open(path, "rt", encoding="utf-8-sig") as lines:
         return [msgspec.json.decode(line) for line in lines if line.strip()]
+
+
+def conversation(record: dict) -> object:
+    """An application may give several conversations one thread."""
+    return record.get("conv", record["thread"])
 
 
 def unmarked(blocks):
