@@ -196,7 +196,7 @@ def parser(description: str) -> argparse.ArgumentParser:
     """The options that choose applications, models and numbers of workers."""
     made = argparse.ArgumentParser(description=description)
     add = made.add_argument
-    add("folders", nargs="+", type=Path, help=f"hold the recordings, as *{recordings.SUFFIX}")
+    add("folders", nargs="+", type=Path, help=f"with recordings, as *{recordings.SUFFIX}")
     add("--app", nargs="+", default=[""], help="parts of the applications' names")
     add("--model", nargs="+", default=["claude", "gpt"], help="claude, gpt or provider:model")
     add("--workers", nargs="+", type=int, default=[1, 4])
@@ -206,7 +206,9 @@ def parser(description: str) -> argparse.ArgumentParser:
 def parse(arguments: argparse.ArgumentParser) -> tuple[argparse.Namespace, list[Path], list[str]]:
     """The options, and the recordings and models that they choose."""
     options = arguments.parse_args()
-    found = [path for each in options.folders for path in sorted(each.glob(f"*{recordings.SUFFIX}"))]
+    found = [
+        path for each in options.folders for path in sorted(each.glob(f"*{recordings.SUFFIX}"))
+    ]
     apps = [path for path in found if any(part in path.name for part in options.app)]
     if not apps:
         arguments.error("No recording matches.")

@@ -124,7 +124,6 @@ def run(model: BaseChatModel, case: Case) -> Outcome:
 
     history: list[BaseMessage] = []
     with LangCache(append_only=True, on_request=sent.append) as cache:
-        cache._engine.appender.at_any_cost = True
         for turn, (question, scripted) in enumerate([*case.small_talk, (QUESTIONS[case.kind], "")]):
             history.append(HumanMessage(question))
             reply = ask(cache, turn, history)

@@ -6,7 +6,6 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from langcache.clock import Clock
-from langcache.engine.appending import Appender
 from langcache.engine.fan_out import FanOut
 from langcache.engine.forecasts import Forecasts
 from langcache.engine.io import IO
@@ -14,9 +13,7 @@ from langcache.engine.keep_alive import KeepAlive
 from langcache.engine.parser import Parser
 from langcache.engine.requests import SdkRequest, profile_of
 from langcache.ledger.ledger import Ledger
-from langcache.planning.context import CallContext, Mode, Quote, Route, Settings
-from langcache.planning.lookup import look_up, quote
-from langcache.planning.planner import keys_for
+from langcache.planning.context import Mode, Route, Settings
 from langcache.planning.prompt import Digest
 from langcache.providers import Stated, dialect_for
 from langcache.providers.base import Dialect, Endpoint, Json
@@ -54,8 +51,7 @@ class Engine:
         self.prices, self.ledger, self.notices = prices, ledger, notices
         self.blocking, self.asynchronous = IO(clock, True), IO(clock, False)
         self.parser = Parser(digest)
-        self.appender = Appender(settings.append_only, self.parser, store, secret)
-        self.on_request = on_request
+        self.secret, self.on_request = secret, on_request
         self.fan_out = FanOut(settings.fan_out_wait, store, notices)
         self.forecasts = Forecasts(settings, prices, store)
         self.keep_alive = None
@@ -89,22 +85,6 @@ class Engine:
         )
         self._routes[known_as] = dialect, route
         return dialect, route
-
-    async def quote(
-        self, request: SdkRequest, model: Any, context: CallContext, io: IO
-    ) -> Quote | None:
-        """The expected cost of a request. It raises `CannotWarmError` for an illegal prewarm."""
-        dialect, route = self.route(request, model)
-        if context.kind == "prewarm":
-            dialect.warming(request.body)
-        prompt, appended = await self.appender.parse(dialect, route, context, request.body, io)
-        context = appended.context if appended else context
-        if prompt is None:
-            return None
-        if self.store.shared:
-            await io.call(self.store.load, self.store.aload, keys_for(prompt, context, route))
-        lookup = look_up(prompt, context, route, self.settings, self.store, self.clock.now())
-        return quote(lookup, self.settings)
 
     def close(self) -> None:
         if self.keep_alive:

@@ -1,13 +1,14 @@
 """Fills in what a request would have cost under the other policies."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
+from langcache.appending.appender import Appender
+from langcache.appending.forecast import appended_usage, would_differ
 from langcache.ledger.records import Call
-from langcache.planning.appending.decision import Abilities
-from langcache.planning.appending.forecast import appended_usage, would_differ
 from langcache.planning.context import Settings
 from langcache.planning.evaluation import Answer, Result, evaluate
 from langcache.planning.forecast import planned_usage
@@ -17,6 +18,16 @@ from langcache.providers.prices import Prices
 from langcache.state.store import Store
 
 
+class Evaluated(NamedTuple):
+    """An answered request, with what is needed to plan it again in other ways."""
+
+    plan: Plan
+    answer: Answer
+    result: Result
+    appender: Callable[[], Appender]
+    messages: Sequence[Any]
+
+
 class Forecasts:
     """In mode observe, it runs the planner as mode optimize would, on a store of its own."""
 
@@ -24,52 +35,50 @@ class Forecasts:
         self._settings, self._prices = replace(settings, shared_store=False), prices
         self._real, self.store = store, Store(store.clock)
 
-    def fill(
-        self,
-        call: Call,
-        plan: Plan | None,
-        answer: Answer | None,
-        result: Result | None,
-        abilities: Callable[[], Abilities],
-    ) -> None:
-        """For a record that has been priced."""
+    def fill(self, call: Call, usage: Usage | None, evaluated: Evaluated | None) -> None:
+        """Add the estimates to a record that has been priced."""
         paid = call.input_cost_usd
         call.stock_input_cost_usd = 0.0 if call.kind == "prewarm" else paid
         call.optimize_input_cost_usd = call.append_only_input_cost_usd = paid
-        if not (plan and answer and result and paid and (usage := answer.usage)):
+        if not (evaluated and paid and usage) or usage.several_passes:
             return
-        if usage.several_passes:
-            return
-        if result.stock:
-            call.stock_input_cost_usd = self._cost(call, plan, usage, result.stock)
-        rules, written = plan.lookup.route.rules, plan.lookup.context.written
-        simulates = rules.max_marks and rules.unmarked_read is None
-        if simulates and (call.mode == "observe" or written):
-            optimized = self._optimized(plan, answer, usage)
-            call.optimize_input_cost_usd = self._cost(call, plan, usage, optimized)
-        if written:  # unlike stock's estimate, the simulation knows nothing of other workers
-            stock, own = call.stock_input_cost_usd or 0, call.optimize_input_cost_usd or 0
-            call.optimize_input_cost_usd = min(own, stock) if simulates else stock
+        plan, stock = evaluated.plan, evaluated.result.stock
+        if stock:
+            call.stock_input_cost_usd = self._cost(call, plan, usage, stock)
+        call.optimize_input_cost_usd = self._optimize_cost(call, usage, evaluated)
         if call.mode == "optimize" and self._settings.append_only:
             return
         call.append_only_input_cost_usd = call.optimize_input_cost_usd
-        if would_differ(plan, self._real):
-            appended, updates = appended_usage(plan, usage.input, abilities(), self._real)
-            self._real.commit(updates)
-            if appended:
-                call.append_only_input_cost_usd = self._cost(call, plan, usage, appended)
+        if would_differ(plan, self.store) and (appended := self._appended(usage, evaluated)):
+            call.append_only_input_cost_usd = self._cost(call, plan, usage, appended)
+
+    def _optimize_cost(self, call: Call, usage: Usage, evaluated: Evaluated) -> float | None:
+        plan, answer = evaluated.plan, evaluated.answer
+        rules, is_rearranged = plan.lookup.route.rules, plan.lookup.context.original is not None
+        stock = call.stock_input_cost_usd if is_rearranged else call.input_cost_usd
+        simulates = rules.max_marks and rules.unmarked_read is None
+        if not (simulates and answer.usage and (call.mode == "observe" or is_rearranged)):
+            return stock
+        own = self._cost(call, plan, usage, self._optimized(plan, answer, answer.usage))
+        # Unlike stock's estimate, the simulation knows nothing of other workers.
+        return min(own or 0, stock or 0) if is_rearranged else own
+
+    def _appended(self, real: Usage, evaluated: Evaluated) -> Usage | None:
+        plan, _, _, appender, messages = evaluated
+        usage = appended_usage(appender(), plan, messages, self._settings, self._real, self.store)
+        return usage and usage.scaled(real.input / plan.lookup.given.tokens)
 
     def _optimized(self, observed: Plan, answer: Answer, real: Usage) -> Usage:
         seen, store = observed.lookup, self.store
         context = replace(seen.context, mode="optimize", simulated=True)
-        prompt = context.written or seen.given
+        prompt = context.original or seen.given
         tokens, read = round(real.input * prompt.tokens / seen.given.tokens), real.billable()[0]
         plan = plan_request(
             prompt, context, seen.route, self._settings, store, seen.now, os.urandom(8)
         )
         store.commit(plan.updates)
         usage = planned_usage(
-            plan, tokens, read if read > seen.warm_tokens and not context.written else 0
+            plan, tokens, read if read > seen.warm_tokens and not context.original else 0
         )
         store.commit(evaluate(plan, answer._replace(usage=usage), store).updates)
         return usage

@@ -63,6 +63,7 @@ class Parser:
             scopes=(full_scope if route.rules.settings_reach_head else scope, full_scope),
             requested_ttl=dialect.request_ttl(body),
             thinks=route.rules.binds_thinking and dialect.thinks(body),
+            sets_thinking=route.rules.binds_thinking and dialect.sets_thinking(body),
             seen_before=seen,
         )
 

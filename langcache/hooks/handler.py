@@ -18,10 +18,10 @@ from langcache.hooks import model_patches, runs
 from langcache.hooks.guard import or_else
 from langcache.hooks.origin import context_of, note_caller
 from langcache.hooks.pipeline import book_unreached
-from langcache.hooks.reply_records import needs_layout
 from langcache.hooks.tracing import trace_for
 from langcache.ledger.booking import new_call
 from langcache.planning.context import CallContext
+from langcache.records import binds_to_our_changes
 
 
 class _Installed:
@@ -101,7 +101,7 @@ class Handler(runs.BaseHandler):
         run.model_class = serialized.get("id", ["?"])[-1]
         seen = str(serialized.get("id")), len(self.stages)
         if seen not in self._patched and (
-            self.stages or run.context.mode != "off" or needs_layout(messages[0])
+            self.stages or run.context.mode != "off" or binds_to_our_changes(messages[0])
         ):
             model_patches.install(every_class=bool(self.stages))
             self._patched.add(seen)

@@ -11,9 +11,9 @@ from langchain_core.messages import BaseMessage
 from langcache.engine.stages import ModelCall
 from langcache.hooks import guard, runs
 from langcache.hooks.pipeline import Intercepted, Pipeline, own_handler
-from langcache.hooks.reply_records import needs_layout
 from langcache.hooks.sdk_patches.active import ACTIVE
 from langcache.providers.integrations import integration_of
+from langcache.records import binds_to_our_changes
 
 _GUARDS = {
     "_generate": guard.guard_call,
@@ -68,7 +68,7 @@ def _shim(
     if run is None:
         return None
     engine, stages = run.handler.engine, () if outer else run.handler.stages
-    if run.context.mode == "off" and not (stages or own or needs_layout(messages)):
+    if run.context.mode == "off" and not (stages or own or binds_to_our_changes(messages)):
         return None
     arguments = dict(zip(("stop", "run_manager"), args, strict=False), **kwargs)
     if arguments.get("stop") is None:

@@ -9,24 +9,20 @@ from langchain_core.language_models import BaseChatModel
 from langchain_core.messages.ai import UsageMetadata, add_usage
 from langchain_core.outputs import ChatGeneration, ChatGenerationChunk
 from langchain_core.runnables import RunnableBinding
-from msgspec.structs import replace
 
 from langcache.engine.engine import Engine
 from langcache.engine.io import IO
+from langcache.engine.preparation import quote_request
 from langcache.engine.stages import ModelCall, Response, Stage, for_caller, has_tokens
 from langcache.hooks import sdk_patches
-from langcache.hooks.reply_records import DROPPED, with_records, without_orphaned_thinking
 from langcache.hooks.runs import BaseHandler
 from langcache.hooks.sdk_patches.active import ACTIVE, ActiveCall
 from langcache.ledger.booking import new_call, reported_usage
 from langcache.ledger.records import Call
-from langcache.planning.appending.record import APPENDED
 from langcache.planning.context import CallContext, CallKind, Quote
-from langcache.planning.layout_record import AS_GIVEN, LAYOUT, stored_form
 from langcache.providers.base import CannotWarmError, without
 from langcache.providers.integrations import Integration, integration_of
-from langcache.providers.refusals import refusal_of
-from langcache.providers.signed_thinking import edited_note
+from langcache.providers.signed_thinking import withhold_thinking
 from langcache.providers.strip_markers import strip_arguments, strip_messages
 from langcache.repair.history import fitted
 
@@ -62,23 +58,7 @@ class Pipeline(NamedTuple):
     async def send(self, call: ModelCall) -> Response:
         if stages := self.stages or own_stages(call.model):
             return await stages[0].send(call, self._replace(stages=stages[1:]))
-        call = fitted(call, self.engine.settings)
-        invocation = _Invocation(self, call := with_records(call))
-        try:
-            return await invocation.start()
-        except Exception as error:
-            if not ((refusal := refusal_of(error)) and refusal.thinking):
-                raise
-            sender = invocation.active.sender
-            edit = sender.edit if sender else None
-            change = f" The change: {edit}" if edit else ""
-            # With a record lost, even a change that we saw may not be the cause.
-            if (messages := without_orphaned_thinking(call.messages)) is None:
-                error.add_note(edited_note(edit, self.engine.settings.append_only) + change)
-                raise
-        name = type(call.model).__name__
-        self.engine.notices.warn((DROPPED, call.context.origin.place), DROPPED, name, change)
-        return await _Invocation(self, replace(call, messages=messages)).start()
+        return await _Invocation(self, fitted(call, self.engine.settings)).start()
 
     async def quote(self, call: ModelCall) -> Quote | None:
         if stages := self.stages or own_stages(call.model):
@@ -86,13 +66,13 @@ class Pipeline(NamedTuple):
         integration = integration_of(type(call.model))
         if integration is None or call.context.mode == "off":
             return None
-        call = with_records(fitted(call, self.engine.settings))
+        call = fitted(call, self.engine.settings)
         messages, arguments = as_accepted(call.context, integration, call.messages, call.arguments)
         try:
             request = sdk_patches.build_request(integration, call.model, messages, arguments)
             if request is None:
                 return None
-            return await self.engine.quote(request, call.model, call.context, self.io)
+            return await quote_request(self.engine, request, call, self.io)
         except CannotWarmError:
             raise
         except Exception:  # what is wrong with the call will show if it is ever sent
@@ -164,7 +144,7 @@ class _Invocation:
     def __init__(self, pipeline: Pipeline, call: ModelCall) -> None:
         self._engine, self._io, self._call = pipeline.engine, pipeline.io, call
         self._intercepted = pipeline.intercepted
-        self.active = ActiveCall(pipeline.engine, call.context, call.model)
+        self.active = ActiveCall(pipeline.engine, call.context, call.model, call.messages)
         self._response = Response()
         self._usage: UsageMetadata | None = None
         self._began = self._io.clock.now()
@@ -204,13 +184,12 @@ class _Invocation:
             for generation in response.result.generations[:1]:
                 self._count(generation)
             response.end(None)
-        if active.sender and (plan := active.sender.plan):
+        if (sender := active.sender) and (plan := sender.outgoing.plan):
             response.quote = plan.quote
-            # A record that says "as given" ends an earlier one.
-            if plan.layout != AS_GIVEN or call.context.layout not in (None, AS_GIVEN):
-                response.stamp({LAYOUT: stored_form(plan.layout)})
-            if appended := active.sender.appended:
-                response.stamp({APPENDED: self._engine.appender.record(appended, plan)})
+            if sender.outgoing.withholds_thinking:
+                response.on_output(withhold_thinking)
+            if records := sender.records():
+                response.stamp(records)
         return response
 
     def _keeper(self, streams: bool) -> Callable[[object], None]:

@@ -4,7 +4,7 @@ Start at `planner.plan_request` and `evaluation.evaluate`, which run before and 
 
 - What they are given: `prompt`, `context`, `rules`, `costs`, `usage`, `records` and `tables`.
 - What a request follows, and what is warm: `lookup`, `matching` and `sites`.
-- The bytes that are sent: `layout`, `layout_record`, `division` and `order`.
+- The bytes that are sent: `layout`, `division` and `order`.
 - Where markers go: `policy` and `placement`, on the evidence of `shadow` and `learning`.
 - What other policies would have cost: `forecast`.
 

@@ -24,18 +24,13 @@ def choose_shard(
     lookup: CacheLookup, conversation: bytes, snapshot: Snapshot
 ) -> tuple[tuple[bytes, int], list[Update]]:
     """The name of the request's prefix, and which of that prefix's keys to send."""
-    prompt, previous, record, now = (
-        lookup.prompt,
-        lookup.previous,
-        lookup.context.layout,
-        lookup.now,
-    )
+    prompt, previous, now = lookup.prompt, lookup.previous, lookup.now
     known = previous.shard if previous else None
     opening = _opening(prompt)
     document = None if previous else _document(prompt, opening)
     shard, used_at = known[1] if known else None, previous.timing.started if previous else now - 60
-    if record or lookup.context.keeps_metadata:
-        shard = min(record.shard, MAX_SHARDS - 1) if record else 0
+    if lookup.context.shard is not None:
+        shard = min(lookup.context.shard, MAX_SHARDS - 1)
     elif document and (found := snapshot.get(SHARD_OF, document)):
         shard, used_at = found
     if shard is not None and lookup.context.kind != "call":

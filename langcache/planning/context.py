@@ -1,12 +1,11 @@
 """The inputs of a decision: the user's settings, and what is known of a call and its route."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
 from langcache.planning.costs import Rates
-from langcache.planning.layout_record import Layout
 from langcache.planning.prompt import Prompt
 from langcache.planning.rules import Rules
 from langcache.planning.tables import Key
@@ -49,6 +48,21 @@ class Origin(NamedTuple):
     """Each takes the call's records, for its trace or for another `LangCache`."""
 
 
+class Allowed(NamedTuple):
+    """The changes that one attempt may make to the application's request, within its mode."""
+
+    markers: bool = True
+    """Otherwise it is only observed."""
+    layout: bool = True
+    append: bool = True
+    without: frozenset[str] = frozenset()
+    """The fields and forms that the endpoint refuses."""
+    drop_option: bool = False
+    """Ask the provider to drop the thinking whose prompt has changed."""
+    left_out: int = 0
+    """How many messages, of those that hold reasoning, are sent without it."""
+
+
 class CallContext(Struct, frozen=True, kw_only=True):
     """What is known of a model call before its request is built. Stages pass on changed copies."""
 
@@ -57,20 +71,17 @@ class CallContext(Struct, frozen=True, kw_only=True):
     kind: CallKind = "call"
     structured: bool = False
     """The reply is parsed as structured output."""
-    layout: Layout | None = None
-    """The latest record in the history's replies."""
-    keeps_metadata: bool | None = None
-    """Whether the latest reply came back with its metadata. `None` if there is no reply."""
-    appended: tuple[Mapping[str, Any], ...] = ()
-    """The metadata of the replies that have a record of appended updates, the latest first."""
-    rebuild: bool = False
-    """Append nothing and leave out bound thinking, since the provider has refused otherwise."""
-    written: Prompt | None = None
-    """The application's own prompt, where updates were appended or thinking was left out."""
-    as_given: bool = False
-    """Divide and reorder nothing, whatever was done before."""
+    allowed: Allowed = Allowed()
+    shard: int | None = None
+    """Which of its prefix's cache keys the latest reply was sent with, if that reply says."""
+    original: Prompt | None = None
+    """The application's own prompt, where `append_only` has rearranged it."""
+    kept_head: bool = False
+    """With `original`: the application sent the same tools and system prompt on the last turn."""
+    unwritten_end: bool = False
+    """Text that will not come again is to be added at the end, once the markers are in place."""
     simulated: bool = False
-    """It is planned for a forecast, so no reply will carry its layout."""
+    """It is planned for a forecast, and not sent."""
     last_use: bool = False
     """The history is about to be dropped, so writing it is waste."""
     compacted: bool = False

@@ -4,10 +4,9 @@ import sys
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from functools import cache, partial
-from typing import NamedTuple
 
 from langcache.planning.prompt import Cut, Prompt
-from langcache.planning.records import DIVISIONS, LINE_ENDS
+from langcache.planning.records import DIVISIONS, LINE_ENDS, ConversationRecord
 from langcache.planning.tables import TEXTS, Key, Snapshot, Update
 
 MIN_PIECE = 1024
@@ -24,63 +23,87 @@ KEY_BYTES = 400
 """About what a key and its entry in the store take in memory."""
 
 
-class Division(NamedTuple):
-    """Where a text is to be divided, and what comparing it with earlier ones showed."""
-
-    offsets: tuple[int, ...]
-    tail_lines: int | None
-    """How many last lines of the most similar earlier text did not come again."""
-    updates: list[Update]
-
-
 def keys_for_text(prompt: Prompt, index: int) -> list[Key]:
+    """List the records that `divide` may read."""
     alike = prompt.cut(index, MIN_PIECE).digest
     return [(DIVISIONS, alike), (LINE_ENDS, alike)]
 
 
+def known_cuts(prompt: Prompt, index: int, snapshot: Snapshot) -> tuple[int, ...]:
+    """Find the offsets at which earlier texts were divided, as far as this one begins alike."""
+    return tuple(each.offset for each in _Text(prompt, index, snapshot).fitting())
+
+
 def divide(
-    prompt: Prompt, index: int, snapshot: Snapshot, tail_lines: int | None, *, shared_store: bool
-) -> Division:
-    """Divide as earlier texts were, then where this one departs from them, then before its tail.
+    prompt: Prompt,
+    index: int,
+    snapshot: Snapshot,
+    shared_store: bool,
+    previous: ConversationRecord | None,
+) -> tuple[tuple[int, ...], list[Update]]:
+    """Divide a text as earlier ones were, and then where it departs from the most similar.
 
     A provider reads a divided text only if all the pieces before are the same, so cuts are kept
-    and added to. `tail_lines` is how many last lines usually vary at this call site.
+    and added to. `previous` is the request of its conversation whose system prompt was another.
     """
-    text, cut = prompt.blocks[index].text, cache(partial(prompt.cut, index))
-    alike, updates = cut(MIN_PIECE).digest, []
+    text = _Text(prompt, index, snapshot)
+    cuts, whole = text.fitting(), text.whole
+    keys = [(text.alike, hash(opening)) for opening in _openings(whole)]
+    similar = next(filter(None, (snapshot.get(TEXTS, key) for key in keys)), "")
+    stable = _stable_start(whole, _earlier_system(prompt, index, previous, snapshot) or similar)
+    # The longest opening is the last that another text replaces, so it carries the weight.
+    updates = [TEXTS.put(key, whole, weight=KEY_BYTES) for key in keys[1:]]
+    updates.append(TEXTS.put(keys[0], whole, weight=KEY_BYTES + sys.getsizeof(whole)))
+    if shared_store:
+        ends, theirs = text.last_line_ends(), snapshot.get(LINE_ENDS, text.alike) or []
+        if ends != theirs:
+            stable = max([stable, *(end.offset for end in theirs if not text.departs(end))])
+        updates.append(LINE_ENDS.put(text.alike, ends))
+    last = [each.offset for each in cuts[-1:]]
+    least = last[0] + MIN_GROWTH if last else MIN_PIECE
+    if stable >= least and len(cuts) < MAX_CUTS and can_divide(whole, [*last, stable]):
+        cuts = (*cuts, text.cut(stable))
+    if cuts:
+        others = [each for each in text.known if each != cuts[: len(each)]]
+        updates.append(DIVISIONS.put(text.alike, [cuts, *others][:DIVISIONS_KEPT]))
+    return tuple(each.offset for each in cuts), updates
 
-    def departs(earlier: Cut) -> bool:
-        return not can_divide(text, [earlier.offset]) or cut(earlier.offset) != earlier
 
-    known = snapshot.get(DIVISIONS, alike) or []
-    fitting = [each[: bisect_left(each, True, key=departs)] for each in known]
-    cuts = max(fitting, key=lambda each: each[-1].offset if each else 0, default=())
-    keys = [(alike, hash(opening)) for opening in _openings(text)]
-    earlier = next(filter(None, (snapshot.get(TEXTS, key) for key in keys)), "")
+class _Text:
+    """A long text, with the divisions of those that open as it does."""
+
+    def __init__(self, prompt: Prompt, index: int, snapshot: Snapshot) -> None:
+        self.whole, self.cut = prompt.blocks[index].text, cache(partial(prompt.cut, index))
+        self.alike = self.cut(MIN_PIECE).digest
+        self.known = snapshot.get(DIVISIONS, self.alike) or []
+
+    def departs(self, earlier: Cut) -> bool:
+        return not can_divide(self.whole, [earlier.offset]) or self.cut(earlier.offset) != earlier
+
+    def fitting(self) -> tuple[Cut, ...]:
+        starts = [each[: bisect_left(each, True, key=self.departs)] for each in self.known]
+        return max(filter(None, starts), key=lambda each: each[-1].offset, default=())
+
+    def last_line_ends(self) -> list[Cut]:
+        starts = {_last_lines(self.whole, count) for count in range(LINES_SHARED)}
+        return [self.cut(at) for at in sorted({*starts, len(self.whole)}) if at >= MIN_PIECE]
+
+
+def _earlier_system(
+    prompt: Prompt, index: int, previous: ConversationRecord | None, snapshot: Snapshot
+) -> str:
+    """The same block of the conversation's previous system prompt, if this process still has it."""
+    section = snapshot.get(TEXTS, previous.digests.system) if previous else None
+    blocks = section.blocks[index - prompt.system_start :] if section else ()
+    return blocks[0].text if blocks else ""
+
+
+def _stable_start(text: str, earlier: str) -> int:
+    """Where the last line ends that two different texts share."""
     shared = 0 if earlier == text else common_prefix(text, earlier)
     # A text that only grows is divided where the last one ended, before the line break.
     at_its_end = shared == len(earlier) and text.startswith("\n", shared)
-    stable = shared if at_its_end else text.rfind("\n", 0, shared) + 1
-    varied = earlier.count("\n", stable) if stable >= MIN_PIECE else None
-    if shared_store:
-        starts = {_last_lines(text, n) for n in range(LINES_SHARED)}
-        ends = [cut(at) for at in sorted({*starts, len(text)}) if at >= MIN_PIECE]
-        theirs = snapshot.get(LINE_ENDS, alike) or []
-        if ends != theirs:
-            stable = max([stable, *(end.offset for end in theirs if not departs(end))])
-        updates.append(LINE_ENDS.put(alike, ends))
-    for offset in stable, 0 if tail_lines is None else _last_lines(text, tail_lines):
-        least = cuts[-1].offset + MIN_GROWTH if cuts else MIN_PIECE
-        offsets = [each.offset for each in cuts[-1:]] + [offset]
-        if offset >= least and len(cuts) < MAX_CUTS and can_divide(text, offsets):
-            cuts = (*cuts, cut(offset))
-    if cuts:
-        others = [each for each in known if each != cuts[: len(each)]]
-        updates.append(DIVISIONS.put(alike, [cuts, *others][:DIVISIONS_KEPT]))
-    # The longest opening is the last that another text replaces, so it carries the weight.
-    updates += [TEXTS.put(key, text, weight=KEY_BYTES) for key in keys[1:]]
-    updates.append(TEXTS.put(keys[0], text, weight=KEY_BYTES + sys.getsizeof(text)))
-    return Division(tuple(each.offset for each in cuts), varied, updates)
+    return shared if at_its_end else text.rfind("\n", 0, shared) + 1
 
 
 def can_divide(text: str, offsets: Sequence[int]) -> bool:

@@ -11,6 +11,7 @@ from langcache.planning.diagnosis.advice import Remedies
 from langcache.planning.diagnosis.causes import diagnose
 from langcache.planning.diagnosis.misses import Cause, Miss
 from langcache.planning.forecast import stock_usage
+from langcache.planning.layout import Thinking
 from langcache.planning.learning import read_from_others, site_updates, ttl_updates
 from langcache.planning.pauses import ConversationTiming
 from langcache.planning.planner import Plan
@@ -48,6 +49,8 @@ class Answer(NamedTuple):
     """The first tool that the reply calls."""
     id: str | None = None
     miss_reason: str | None = None
+    thinks: bool = False
+    """The reply holds signed thinking."""
 
 
 class Result(NamedTuple):
@@ -75,7 +78,9 @@ def evaluate(
     entries = entries_left(plan, answer.sent_at, counted)
     entry = entries[-1] if entries else None
     updates = [
-        ROUTES.change(PRIVATE + lookup.route.key, partial(_route, plan, tokens, from_others)),
+        ROUTES.change(
+            PRIVATE + lookup.route.key, partial(_route, plan, answer, tokens, from_others)
+        ),
         *_sent_prefixes(plan, {each.place for each in entries}),
         *(PREFIXES.put(key, prefix, prefix.lifetime) for key, prefix, _ in entries),
         *_texts(plan, snapshot),
@@ -134,7 +139,9 @@ def entries_left(plan: Plan, sent_at: float, usage: Usage | None) -> list[Entry]
     return entries
 
 
-def _route(plan: Plan, tokens: int, from_others: bool, old: RouteState | None) -> RouteState:
+def _route(
+    plan: Plan, answer: Answer, tokens: int, from_others: bool, old: RouteState | None
+) -> RouteState:
     lookup, state = plan.lookup, old or RouteState()
     # What a provider adds to a short prompt says nothing of how it counts text.
     is_long = tokens >= lookup.route.rules.min_tokens
@@ -142,6 +149,7 @@ def _route(plan: Plan, tokens: int, from_others: bool, old: RouteState | None) -
         state,
         scale=tokens / lookup.prompt.tokens if is_long else state.scale,
         others_until=lookup.now + HOUR if from_others else state.others_until,
+        thinks=state.thinks or answer.thinks,
     )
 
 
@@ -196,7 +204,13 @@ def _conversation(
     keys, entries = lookup.matcher.keys(lookup.match), previous.entries if previous else {}
     unexplained = miss is not None and miss.cause == Cause.PROVIDER_MISS and not miss.looks_like
     # The provider may not mind a change that we took for a break, and it has the last word.
-    unbroken = previous is not None and read >= previous.input_tokens
+    unbroken = previous is not None and read >= previous.input_tokens - previous.open_tokens
+    open_tokens = 0
+    if prompt.open_turn:
+        cached = round(prompt.tokens_at(prompt.end) * tokens / prompt.tokens) if prompt.end else 0
+        open_tokens = tokens - (
+            entry.prefix.tokens if entry and entry.place == prompt.end else cached
+        )
     return ConversationRecord(
         id=plan.conversation,
         site=lookup.site.key,
@@ -212,7 +226,10 @@ def _conversation(
         prefix_hashes=lookup.matcher.prefix_hashes(),
         estimate=prompt.tokens,
         input_tokens=tokens,
-        layout=plan.layout,
+        open_tokens=open_tokens,
+        cuts=prompt.cuts,
+        doomed=lookup.layout.thinking is Thinking.DOOMED
+        or (previous is not None and previous.doomed),
         tool_set=prompt.digest(prompt.tools.set_digest),
         given_tool_order=lookup.given.tools.order,
         tool_order=prompt.tools.order,

@@ -9,8 +9,6 @@ from langcache.planning.shadow import Bills
 
 MOST_READS = 30
 """However sure a next turn seems, no conversation is expected to read a prefix more often."""
-ASSUMED_SHARE = 0.9
-"""Of writes that are read, until a call site has shown its own."""
 
 
 def markers_pay(markers: Mapping[Place, int], lookup: CacheLookup, rates: Rates) -> bool:
@@ -37,8 +35,10 @@ def _expected_reads(lookup: CacheLookup, ttl: int) -> float:
 
     def share(stage: str) -> float:
         bills = lookup.site.variant.bills.get(f"{stage} {ttl}", Bills())
-        writes, tokens, read = bills.at(lookup.now).settled[-1]
-        return (ASSUMED_SHARE + (writes * read / tokens if tokens else 0)) / (1 + writes)
+        segments = [each[-1] for each in (bills.settled, *bills.cohorts.values())]
+        writes, tokens, read = map(sum, zip(*segments, strict=True))
+        # One unread write is assumed, so that a new site starts as the provider's default does.
+        return writes * read / tokens / (1 + writes) if tokens else 0.0
 
     reads = share("later") / max(1 - share("later"), 1 / MOST_READS)
     for stage in ("second", "first")[: max(0, 2 - lookup.prompt.turn)]:

@@ -2,7 +2,6 @@
 
 from itertools import chain, islice
 
-from langcache.planning.appending.choice import kept_its_head
 from langcache.planning.learning import read_boundary
 from langcache.planning.lookup import TURNS_PROBED, CacheLookup
 from langcache.planning.planner import Plan
@@ -24,7 +23,7 @@ def stock_usage(
     the provider caches unasked, it is the provider's default.
     """
     lookup = plan.lookup
-    prompt, rules, now = lookup.context.written or lookup.given, lookup.route.rules, lookup.now
+    prompt, rules, now = lookup.context.original or lookup.given, lookup.route.rules, lookup.now
     automatic = not rules.max_marks or rules.unmarked_read is not None
     marked = prompt.requested_ttl or prompt.end in prompt.given_markers() or rules.writes_unasked
     if (lookup.context.mode != "optimize" and (marked or automatic)) or not prompt.end:
@@ -51,7 +50,7 @@ def stock_usage(
     real = usage.billable()[0]
     if from_others or (lookup.others_exist and real > lookup.warm_tokens):
         read = max(read, round(_stock_read_too(lookup, real / scale) * scale))
-    if kept_its_head(lookup.context) and not lookup.is_direct:
+    if lookup.context.kept_head and not lookup.is_direct:
         read = max(read, real - max(0, usage.input - size))
     updates, ready = [], now + min(duration, FIRST_TOKEN_S)
     for place in filter(None, {prompt.end, hit, *heads}):
@@ -75,16 +74,16 @@ def stock_usage(
 def _stock_read_too(lookup: CacheLookup, read: float) -> float:
     """How much of a read that other workers earned they would have written with stock caching."""
     prompt, previous, cuts = lookup.given, lookup.previous, lookup.prompt.cuts
-    if lookup.context.written:
+    if lookup.context.original:
         return 0
     if read < max((prompt.tokens_at((at, WHOLE)) for at in cuts), default=0):
-        return lookup.missed_elsewhere
+        return 0
     head = prompt.head_tokens
     last = prompt.tokens_at(lookup.last_turn_end) if lookup.last_turn_end else prompt.tokens
     notes = (lookup.lost, previous.lost) if previous else (lookup.site.variant.tail_blocks,)
     if read < read_boundary(head, last) or all((n or 0) > 0 for n in notes):
         read = 0 if lookup.route.rules.writes_unasked else min(read, head)
-    return max(read, lookup.missed_elsewhere)
+    return read
 
 
 def planned_usage(plan: Plan, tokens: int, from_others: int) -> Usage:
@@ -107,7 +106,7 @@ def planned_usage(plan: Plan, tokens: int, from_others: int) -> Usage:
 def _kept_end(lookup: CacheLookup) -> Place | None:
     """Where the previous request ended, if this one adds to it with no reply in between."""
     prompt, previous = lookup.given, lookup.previous
-    if lookup.context.written:
+    if lookup.context.original:
         return None
     if previous is None or previous.turn != prompt.turn or lookup.kept_blocks < previous.length:
         return None

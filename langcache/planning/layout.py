@@ -1,256 +1,265 @@
-"""Chooses the layout in which a prompt is sent: its orders, and where its texts are divided.
+"""Chooses the layout in which a prompt is sent: where its texts are divided, and its orders.
 
-A layout is part of what the provider has cached, and of what signed thinking is bound to. So a
-conversation's past is laid out as the record in its replies says, or else as the application wrote
-it. Only what is new, or what the application has itself just changed, is laid out by choice.
+A layout is part of what the provider has cached, and of what signed thinking is bound to. A healthy
+conversation must go on without langcache, so it is sent as the application wrote it. Only two kinds
+of request are laid out by choice: one that stands alone, and one in which the application has
+changed what it sent before.
 """
 
 from bisect import bisect_left
-from typing import Literal, NamedTuple
-from zlib import crc32
+from enum import Enum, auto
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from langcache.planning.context import CallContext, Settings
-from langcache.planning.division import can_divide, divide, keys_for_text
-from langcache.planning.layout_record import (
-    AS_GIVEN,
-    DividedText,
-    Layout,
-    pack_orders,
-    sender_of,
-    unpack_orders,
-)
+from langcache.planning.division import divide, keys_for_text, known_cuts
 from langcache.planning.matching import Match
 from langcache.planning.order import arrange
-from langcache.planning.prompt import Prompt, Section
-from langcache.planning.records import ALL_LOST, CUTS, TOOL_ORDERS, ConversationRecord
+from langcache.planning.prompt import Cuts, Prompt, Section
+from langcache.planning.records import CUTS, ConversationRecord, RouteState
 from langcache.planning.rules import Rules
 from langcache.planning.sites import CallSite
 from langcache.planning.tables import Key, Snapshot, Update
 
 TEXTS_CONSIDERED = 4
-"""In the system prompt, and again in the newest turn. A request has no markers for more."""
-VOTES_TO_PREDICT = 2
-"""A tail's length that has come twice is a template's, and not chance."""
-NO_TAIL = -1
-"""The vote of a message that came again whole, which workers must not divide in different ways."""
-SMALL_REST = 1 / 16
-"""Of a prompt. If a new site proves to drop its records, writing so much again costs about 5%."""
-
-Divisible = Literal["system", "messages"]
+"""In the system prompt, and again in the first turn. A request has no markers for more."""
+HABIT = 3
+"""So many changed heads in a row show that a site changes its head on every request."""
 
 
-class LaidOut(NamedTuple):
-    """A prompt as it is to be sent, and the record from which any worker can send it so again."""
+class Thinking(Enum):
+    """What becomes of the signed thinking in the reply to a request whose layout we chose."""
+
+    RETURNED = auto()
+    WITHHELD = auto()
+    DOOMED = auto()
+    """It is returned, since the provider refuses this conversation as written in any case."""
+
+
+class Layout(NamedTuple):
+    """A prompt as it is to be sent."""
 
     prompt: Prompt
-    layout: Layout = AS_GIVEN
-    tail_lines: tuple[tuple[str, int], ...] = ()
-    """What the call site is to learn: see `Division.tail_lines`."""
+    thinking: Thinking = Thinking.RETURNED
     updates: tuple[Update, ...] = ()
+    reuses_cuts: bool = False
+    """An earlier call was divided in the same places."""
+
+
+class Situation(NamedTuple):
+    """What the choice of a layout depends on."""
+
+    given: Prompt
+    context: CallContext
+    rules: Rules
+    settings: Settings
+    match: Match | None
+    site: CallSite
+    route: RouteState
+    snapshot: Snapshot
+    now: float
+
+
+class _Choice(NamedTuple):
+    """A layout, and the first block that the application has just changed, if it has."""
+
+    cuts: Cuts
+    tool_order: list[int]
+    argument_orders: list[bytes]
+    changed_at: int | None
+    updates: list[Update]
 
 
 def layout_keys(prompt: Prompt) -> list[Key]:
-    keys: list[Key] = [(TOOL_ORDERS, prompt.digest(prompt.tools.set_digest))]
-    for index in _candidates(prompt, "system") + _candidates(prompt, "messages"):
-        keys += (CUTS, prompt.digest(prompt.blocks[index].digest)), *keys_for_text(prompt, index)
-    return keys
+    """List the records that `lay_out` may read."""
+    texts = _system_texts(prompt) + _opening_texts(prompt)
+    return [key for at in texts for key in ((CUTS, _name(prompt, at)), *keys_for_text(prompt, at))]
 
 
-def lay_out(
-    given: Prompt,
-    context: CallContext,
-    rules: Rules,
-    settings: Settings,
-    match: Match | None,
-    site: CallSite,
-    snapshot: Snapshot,
-    now: float,
-) -> LaidOut:
-    chooses, record = context.mode == "optimize", context.layout
-    if context.as_given or not (chooses or (record and record.bound and rules.binds_thinking)):
-        return LaidOut(given)
-    if context.simulated and context.keeps_metadata and match and match.continues:
-        record = match.previous.layout
-    # An earlier request says how the past was sent only if no other came between.
-    direct = match if chooses and match and match.is_direct(given) else None
-    is_bound = rules.binds_thinking and "thinking" in given.history.first
-    if direct and is_bound and direct.shared < direct.previous.length:
-        direct = None  # it may be another conversation, which opens with the same examples
-    is_new = chooses and not record and _starts_a_conversation(given, match)
-    updates: list[Update] = []
-    order = _tool_order(given, record, direct, settings)
-    if is_new and settings.reorder and len(given.tools.order) > 1:
-        key = given.digest(given.tools.set_digest)
-        usual = snapshot.get(TOOL_ORDERS, key) or given.tools.order
-        updates.append(TOOL_ORDERS.put(key, usual))
-        if usual != given.tools.order and (given.turn or site.keeps_metadata is not False):
-            order = usual
-    orders = _argument_orders(given, record, direct, settings)
-    cuts, tails = _recorded_cuts(given, record) if rules.divides else {}, []
-    if chooses and rules.divides and settings.divide:
-        free = _candidates(given, "messages") if is_new else []
-        changed = _head_changed(given, record, cuts, direct.previous if direct else None)
-        system = _candidates(given, "system")
-        # Workers that share a store have together seen every text that was sent lately.
-        if settings.shared_store and not is_new and not match:
-            changed |= any(not _was_sent(given, index, snapshot) for index in system)
-        # Without its record the next turn is sent whole, which is free only if that changes too.
-        if not context.keeps_metadata:
-            changed &= direct is not None and direct.previous.lost == ALL_LOST
-        free += system if is_new or changed else []
-        for index in free:
-            if index in cuts:
-                continue
-            key, role = given.digest(given.blocks[index].digest), given.role(index)
-            if (offsets := snapshot.get(CUTS, key)) is None:
-                lines, votes = site.variant.tail_lines.get(role) or (0, 0)
-                usual_tail = lines if votes >= VOTES_TO_PREDICT and lines != NO_TAIL else None
-                offsets, varied, learned = divide(
-                    given, index, snapshot, usual_tail, shared_store=settings.shared_store
-                )
-                tails += [] if varied is None else [(role, varied)]
-                updates += learned
-            elif role == "messages":
-                tails.append((role, NO_TAIL))
-            stable = given.tokens_at((index, offsets[-1])) if offsets else 0
-            long_enough = offsets and stable >= rules.min_tokens
-            if long_enough and (changed or _is_safe(given, stable, context, site, rules, now)):
-                cuts[index] = offsets
-            updates.append(CUTS.put(key, cuts.get(index, ())))
-    if not (cuts or order or orders or record):
-        return LaidOut(given, AS_GIVEN, tuple(tails), tuple(updates))
-    prompt = _arranged(given, order, orders, dict(sorted(cuts.items())))
-    sender = sender_of(context.origin.place, context.origin.agent)
-    layout = Layout(
-        format=1,
-        bound=bool(
-            (rules.binds_thinking and (cuts or order or orders)) or (record and record.bound)
-        ),
-        texts=_divided_texts(prompt) if rules.divides or not record else record.texts,
-        sender=sender if cuts or (record and record.sender) else 0,
-        tool_names=crc32(given.tools.label.encode()) if order else 0,
-        tool_order=tuple(order or ()),
-        last_call=_last_call(given, len(orders)) if orders else 0,
-        argument_orders=pack_orders(orders) if orders else "",
+def lay_out(at: Situation) -> Layout:
+    """Choose a request's layout, and say what that means for the thinking in its reply."""
+    given, match = at.given, at.match
+    if at.context.mode != "optimize" or not at.context.allowed.layout:
+        return Layout(given)
+    if not given.turn:
+        return _first_turn(at)
+    choice = _later_turn(at, match) if match and match.continues else _joined(at)
+    prompt = _arranged(given, choice)
+    thinking = Thinking.RETURNED if prompt is given else _thinking(at, choice.changed_at)
+    if thinking is None:
+        return Layout(given, updates=tuple(choice.updates))
+    return Layout(prompt, thinking, tuple(choice.updates))
+
+
+def _first_turn(at: Situation) -> Layout:
+    """Divide the long texts of a call that stands alone."""
+    given = at.given
+    if given.tools.blocks or at.site.variant.continues or not _may_divide(at):
+        return Layout(given)
+    if (thinking := _withheld(given)) is None:
+        return Layout(given)
+    cuts, updates = _divided(at, _system_texts(given) + _opening_texts(given))
+    if not cuts:
+        return Layout(given, updates=tuple(updates))
+    reuses = all(known_cuts(given, index, at.snapshot) == cuts[index] for index in cuts)
+    return Layout(replace(given, cuts=cuts), thinking, tuple(updates), reuses)
+
+
+def _later_turn(at: Situation, match: Match) -> _Choice:
+    """Keep the conversation's earlier layout, and choose one for what the application changed."""
+    given, previous = at.given, match.previous
+    direct = match.is_direct(given)
+    # Other workers send it as written, which costs nothing more only if it always changes.
+    is_alone = direct and at.route.others_until <= at.now
+    chooses = is_alone or at.site.variant.changed_heads >= HABIT
+    choice = _Choice({}, given.tools.order, given.orders, None, [])
+    same_tools = previous.tool_set == given.digest(given.tools.set_digest)
+    if previous.head == given.head_digest():
+        if previous.cuts and (not direct or _is_warm(previous, at.now)):
+            choice = choice._replace(cuts=_still_sent(given, match))
+    elif same_tools and _may_divide(at):
+        cuts, updates = _divided(at, _system_texts(given), previous)
+        choice = choice._replace(cuts=cuts if chooses else {}, changed_at=0, updates=updates)
+    if chooses and at.settings.reorder and same_tools:
+        choice = _reordered(given, match, choice)
+    return choice
+
+
+def _joined(at: Situation) -> _Choice:
+    """While calls here are being divided, another worker has most likely divided this one."""
+    given, cuts = at.given, {}
+    if at.now - at.site.variant.divided_at <= at.rules.ttls[0] and not given.tools.blocks:
+        texts = _system_texts(given) + _opening_texts(given)
+        cuts = {index: known_cuts(given, index, at.snapshot) for index in texts}
+    return _Choice(_long_enough(at, cuts), given.tools.order, given.orders, None, [])
+
+
+def _reordered(given: Prompt, match: Match, choice: _Choice) -> _Choice:
+    """Send tools, and the arguments of past calls, in the order in which they were last sent."""
+    previous, calls = match.previous, given.history.calls
+    changes = [] if choice.changed_at is None else [choice.changed_at]
+    if previous.given_tool_order != given.tools.order:
+        changes.append(0)
+    sent = previous.argument_orders[: bisect_left(calls, match.shared)]
+    orders = given.orders
+    if sent != orders[: len(sent)]:
+        pairs = zip(calls, sent, orders, strict=False)
+        changes.append(next(index for index, was, now in pairs if was != now))
+        orders = sent + orders[len(sent) :]
+    return choice._replace(
+        tool_order=previous.tool_order,
+        argument_orders=orders,
+        changed_at=min(changes, default=None),
     )
-    return LaidOut(prompt, layout, tuple(tails), tuple(updates))
 
 
-def _starts_a_conversation(given: Prompt, match: Match | None) -> bool:
-    """Any replies that it holds are examples, which other requests have opened with too."""
-    has_examples = match is not None and not match.continues and match.previous.fresh
-    return not given.turn or (has_examples and "thinking" not in given.history.first)
+def _thinking(at: Situation, changed_at: int | None) -> Thinking | None:
+    """What to do with the reply's thinking. `None` if only the prompt as written is safe.
 
-
-def _head_changed(
-    given: Prompt,
-    record: Layout | None,
-    cuts: dict[int, tuple[int, ...]],
-    previous: ConversationRecord | None,
-) -> bool:
-    """If so, the application has itself lost the conversation's past, in any layout."""
-    if previous:
-        return previous.head != given.head_digest()
-    was_divided = record is not None and any(text.section == "system" for text in record.texts)
-    return was_divided and not any(index < given.history_start for index in cuts)
-
-
-def _was_sent(given: Prompt, index: int, snapshot: Snapshot) -> bool:
-    return snapshot.get(CUTS, given.digest(given.blocks[index].digest)) is not None
-
-
-def _is_safe(
-    given: Prompt, stable: int, context: CallContext, site: CallSite, rules: Rules, now: float
-) -> bool:
-    """A next turn that comes back without the record is sent whole, and reads nothing of this.
-
-    Until a conversation has gone on, or a lifetime has shown that none does, little is risked.
+    Thinking that is bound to our layout would be refused without langcache. So it may reach the
+    application only where its own changes would have that effect too.
     """
-    if given.turn or context.structured or site.keeps_metadata:
+    given, match = at.given, at.match
+    if not given.thinks:
+        return Thinking.RETURNED
+    if "thinking" in given.history.first:
+        return Thinking.DOOMED if match and _is_doomed(given, match, changed_at) else None
+    if not at.route.thinks:
+        return _withheld(given)
+    if changed_at is None:
+        return None if given.tools.blocks else _withheld(given)
+    # The application stores no thinking between turns, but may well keep it within a tool loop.
+    always_changes = at.site.variant.changed_heads > 0
+    in_tool_loop = given.history.blocks[-1].kind == "result"
+    is_safe = always_changes and (in_tool_loop or not given.tools.blocks)
+    return Thinking.RETURNED if is_safe else None
+
+
+def _withheld(given: Prompt) -> Thinking | None:
+    """A caller who has set `thinking` wants to see it, so it cannot be withheld."""
+    if not given.thinks:
+        return Thinking.RETURNED
+    return None if given.sets_thinking else Thinking.WITHHELD
+
+
+def _is_doomed(given: Prompt, match: Match, changed_at: int | None) -> bool:
+    """Whether the history holds thinking that was signed before the application's change."""
+    if match.previous.doomed:
         return True
-    settled = now - site.variant.since > rules.ttls[0]
-    return site.keeps_metadata is None and (settled or stable >= given.tokens * (1 - SMALL_REST))
+    if changed_at is None:
+        return False
+    # Without a thread, the reply after the shared blocks may be another conversation's.
+    end = match.shared + (match.by_thread and match.shared == match.previous.length)
+    return any(block.kind == "thinking" for block in given.history.blocks[changed_at:end])
 
 
-def _tool_order(
-    given: Prompt, record: Layout | None, direct: Match | None, settings: Settings
-) -> list[int] | None:
-    """That of the conversation's past, where the application's own may differ from it."""
-    order = given.tools.order
-    if record and record.tool_order and record.tool_names == crc32(given.tools.label.encode()):
-        return list(record.tool_order) if sorted(record.tool_order) == sorted(order) else None
-    if direct and settings.reorder and direct.previous.given_tool_order != order:
-        same_tools = direct.previous.tool_set == given.digest(given.tools.set_digest)
-        return direct.previous.tool_order if same_tools else None
-    return None
+def _may_divide(at: Situation) -> bool:
+    return at.rules.divides and at.settings.divide
 
 
-def _argument_orders(
-    given: Prompt, record: Layout | None, direct: Match | None, settings: Settings
-) -> list[bytes] | None:
-    """Of all past tool calls, where some came back from storage with their keys in a new order."""
-    sent: list[bytes] = []
-    if direct and settings.reorder:
-        sent = direct.previous.argument_orders[: bisect_left(given.history.calls, direct.shared)]
-    if record and record.argument_orders:
-        recorded = unpack_orders(record.argument_orders)
-        fits = list(map(len, recorded)) == list(map(len, given.orders[: len(recorded)]))
-        if recorded and fits and record.last_call == _last_call(given, len(recorded)):
-            return recorded + given.orders[len(recorded) :]
-    return None if sent == given.orders[: len(sent)] else sent + given.orders[len(sent) :]
+def _divided(
+    at: Situation, texts: list[int], previous: ConversationRecord | None = None
+) -> tuple[Cuts, list[Update]]:
+    """Divide each text as it was last time, or else where it departs from similar ones."""
+    given, cuts, updates = at.given, {}, list[Update]()
+    for index in texts:
+        offsets = None if previous else at.snapshot.get(CUTS, _name(given, index))
+        if offsets is None:
+            offsets, learned = divide(given, index, at.snapshot, at.settings.shared_store, previous)
+            updates += learned
+        cuts[index] = offsets
+    cuts = _long_enough(at, cuts)
+    if previous is None:
+        updates += [CUTS.put(_name(given, index), cuts.get(index, ())) for index in texts]
+    return cuts, updates
 
 
-def _last_call(given: Prompt, count: int) -> int:
-    return given.history.blocks[given.history.calls[count - 1]].own % 2**32
+def _long_enough(at: Situation, cuts: Cuts) -> Cuts:
+    """Without the divisions whose stable start is too short to be cached."""
+    return {
+        index: offsets
+        for index, offsets in cuts.items()
+        if offsets and at.given.tokens_at((index, offsets[-1])) >= at.rules.min_tokens
+    }
 
 
-def _section(prompt: Prompt, role: Divisible) -> tuple[Section, int]:
-    if role == "system":
-        return prompt.system, prompt.system_start
-    return prompt.history, prompt.history_start
+def _still_sent(given: Prompt, match: Match) -> Cuts:
+    end = given.history_start + match.shared
+    return {index: offsets for index, offsets in match.previous.cuts.items() if index < end}
 
 
-def _candidates(prompt: Prompt, role: Divisible) -> list[int]:
-    """The long texts of the system prompt, or of the newest turn."""
-    section, start = _section(prompt, role)
-    first = bisect_left(section.texts, section.replies[-1]) if section.replies else 0
-    texts = section.texts[first : first + TEXTS_CONSIDERED]
-    return [start + index for index in texts if section.blocks[index].divisible]
+def _is_warm(previous: ConversationRecord, now: float) -> bool:
+    entry = previous.entries.get(previous.route)
+    return entry is not None and entry.prefix.expires > now
 
 
-def _recorded_cuts(given: Prompt, record: Layout | None) -> dict[int, tuple[int, ...]]:
-    cuts = {}
-    for text in record.texts if record else ():
-        section, start = _section(given, text.section)
-        for index in section.texts[text.number : text.number + 1]:
-            block = section.blocks[index]
-            same = block.divisible and len(block.text) == text.length
-            if same and text.offsets and can_divide(block.text, text.offsets):
-                cuts[start + index] = text.offsets
-    return cuts
+def _name(prompt: Prompt, index: int) -> bytes:
+    return prompt.digest(prompt.blocks[index].digest)
 
 
-def _divided_texts(prompt: Prompt) -> tuple[DividedText, ...]:
-    texts = []
-    for index, offsets in prompt.cuts.items():
-        role: Divisible = "system" if index < prompt.history_start else "messages"
-        section, start = _section(prompt, role)
-        number = bisect_left(section.texts, index - start)
-        texts.append(DividedText(role, number, len(prompt.blocks[index].text), offsets))
-    return tuple(texts)
+def _system_texts(prompt: Prompt) -> list[int]:
+    return _long_texts(prompt.system, prompt.system_start)
 
 
-def _arranged(
-    given: Prompt,
-    order: list[int] | None,
-    orders: list[bytes] | None,
-    cuts: dict[int, tuple[int, ...]],
-) -> Prompt:
-    prompt, tools = replace(given, orders=orders or given.orders, cuts=cuts), given.tools
-    if not order or order == tools.order:
-        return prompt if cuts or prompt.orders != given.orders else given
+def _opening_texts(prompt: Prompt) -> list[int]:
+    """The long texts before the first reply. A request with tools never has them divided."""
+    return [] if prompt.tools.blocks else _long_texts(prompt.history, prompt.history_start)
+
+
+def _long_texts(section: Section, start: int) -> list[int]:
+    end = section.replies[0] if section.replies else len(section.blocks)
+    texts = section.texts[:TEXTS_CONSIDERED]
+    return [start + index for index in texts if index < end and section.blocks[index].divisible]
+
+
+def _arranged(given: Prompt, choice: _Choice) -> Prompt:
+    """The prompt in this layout, or `given` itself if that is the same."""
+    prompt, tools, order = given, given.tools, choice.tool_order
+    if choice.cuts or choice.argument_orders != given.orders:
+        prompt = replace(given, orders=choice.argument_orders, cuts=choice.cuts)
+    if order == tools.order:
+        return prompt
     digest, tokens, blocks = given.root, 0, []
     for index in arrange(range(len(order)), tools.order, order):
         block = tools.blocks[index]

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from langcache.planning.head_lifetime import hour_lead
 from langcache.planning.lifetime.ttl import TTL_BILLS, Reuse, TtlBills, bill_ttls
+from langcache.planning.lookup import CacheLookup
 from langcache.planning.pauses import ConversationTiming
 from langcache.planning.planner import Plan, bills_key
 from langcache.planning.records import PREFIXES, SITES, Site
@@ -18,10 +19,6 @@ from langcache.planning.usage import Usage
 
 ESTIMATE_ERROR = 0.2
 """By this share a count of characters can misjudge where in a prompt a provider's read ended."""
-MOST_VOTES = 4
-"""So many texts with another tail change a template's habit."""
-LONG_TOOL_LOOP = 25
-"""Steps. A service that stores only text still keeps replies whole within each of its turns."""
 
 
 class Credit(NamedTuple):
@@ -36,8 +33,6 @@ class Credit(NamedTuple):
 def read_from_others(plan: Plan, read: int, snapshot: Snapshot) -> bool:
     """Whether the provider read more than this process knows to be there."""
     lookup, prompt = plan.lookup, plan.lookup.prompt
-    if lookup.missed_elsewhere:
-        return True
     marked, end = plan.markers and lookup.route.rules.max_marks, lookup.last_turn_end
     unseen = lookup.tokens_at(end) if end and end > (lookup.warm or (0, 0)) else 0
     if not marked or read <= read_boundary(lookup.warm_tokens, unseen):
@@ -67,6 +62,8 @@ def site_updates(plan: Plan, read: int, from_others: bool) -> list[Update]:
         SITES.change(key, partial(_learn, plan, credits.pop(key, []), read), lifetime)
         for key in learners
     ]
+    if (previous := lookup.previous) and previous.variant != lookup.site.variant_key:
+        updates.append(SITES.change(previous.variant, partial(_continued, plan)))
     return updates + [
         SITES.change(key, partial(_credit, each, lookup.now)) for key, each in credits.items()
     ]
@@ -111,7 +108,6 @@ def _credits(plan: Plan, read: int, from_others: bool) -> list[Credit]:
         credits.append(Credit(write, prompt.tokens_at(max(held))))
     if from_others and (write := plan.write):
         # As others' writes are read here, so ours are read there.
-        read = max(read, lookup.missed_elsewhere)
         last = prompt.tokens_at(lookup.last_turn_end or (0, 0))
         if not prompt.turn:
             credits.append(Credit(write, read))
@@ -136,32 +132,35 @@ def _credited(bills: dict[str, Bills], credits: list[Credit], now: float) -> dic
     return bills
 
 
+def _continued(plan: Plan, site: Site | None) -> Site | None:
+    """A conversation's next turn may come from another line of code than its first."""
+    is_news = site and site.calls_since_turn and plan.lookup.prompt.turn > plan.examples
+    return replace(site, calls_since_turn=0) if site and is_news else site
+
+
 def _learn(plan: Plan, credits: list[Credit], read: int, site: Site | None) -> Site:
     lookup, write, site = plan.lookup, plan.write, site or Site()
-    bills, lost = _credited(site.bills, credits, lookup.now), lookup.lost
-    if write and not plan.layout.unwritten:  # a skipped write was counted when it was sent
+    bills, lost, prompt = _credited(site.bills, credits, lookup.now), lookup.lost, lookup.prompt
+    if write and not plan.reservation.skipped:  # a skipped write was counted when it was sent
         bills = with_write(bills, write, lookup.now)
-    tail_lines = site.tail_lines
-    for section, lines in lookup.laid_out.tail_lines:
-        tail_lines = tail_lines | {section: _vote(tail_lines.get(section, (lines, 0)), lines)}
-    goes_on, rates = lookup.prompt.turn > plan.examples, plan.quote.rates
-    kept_by_others = read and not lookup.warm
-    distrust = max(0, (site.distrust or 0) - 1) if lookup.context.keeps_metadata else LONG_TOOL_LOOP
+    kept_by_others, rates = read and not lookup.warm, plan.quote.rates
     return Site(
         calls=site.calls + 1,
-        since=min(site.since, lookup.now),
         bills=bills,
         hour_lead=site.hour_lead if kept_by_others else hour_lead(site.hour_lead, lookup, rates),
         tail_blocks=site.tail_blocks if lost is None else max(0, lost),
-        tail_lines=tail_lines,
-        distrust=distrust if goes_on else site.distrust,
+        calls_since_turn=0 if prompt.turn > plan.examples else site.calls_since_turn + 1,
+        changed_heads=_changed_heads(site.changed_heads, lookup),
+        divided_at=lookup.now if prompt.cuts and not prompt.turn else site.divided_at,
+        surplus=site.surplus,
         latest=lookup.digests,
     )
 
 
-def _vote(leader: tuple[int, int], lines: int) -> tuple[int, int]:
-    """A running majority, so that one odd text does not undo a template's habit."""
-    usual, votes = leader
-    if lines == usual:
-        return usual, min(votes + 1, MOST_VOTES)
-    return (usual, votes - 1) if votes > 1 else (lines, 1)
+def _changed_heads(count: int, lookup: CacheLookup) -> int:
+    previous, given = lookup.previous, lookup.given
+    if previous is None:
+        return count
+    if (previous.head, previous.given_tool_order) == (given.head_digest(), given.tools.order):
+        return 0
+    return count + lookup.is_direct  # otherwise it may have changed only once in several turns

@@ -6,22 +6,20 @@ from itertools import islice
 from msgspec import Struct
 
 from langcache.planning.context import CallContext, Quote, Route, Settings
-from langcache.planning.layout import LaidOut, lay_out
-from langcache.planning.layout_record import checksum
+from langcache.planning.layout import Layout, Situation, lay_out
 from langcache.planning.matching import ConversationMatcher, Match
 from langcache.planning.prompt import Place, Prompt
 from langcache.planning.records import (
     ALL_LOST,
     INTACT,
     PREFIXES,
-    ROUTES,
     ConversationRecord,
     Digests,
     Prefix,
-    RouteState,
 )
+from langcache.planning.remedies import route_state
 from langcache.planning.sites import CallSite, resolve_call_site, role_key
-from langcache.planning.tables import PRIVATE, Snapshot
+from langcache.planning.tables import Snapshot
 
 TURNS_PROBED = 8
 """About as far back as one of Claude's markers looks, at two or three blocks a turn."""
@@ -29,7 +27,6 @@ LONGEST_TAIL = 64
 """Blocks. Clearing old tool results moves along behind the end by fewer than this."""
 SHRUNK = 0.9
 """A prompt whose start was replaced is taken for compacted if it shrank to this share."""
-_NEW_ROUTE = RouteState()
 
 
 class CacheLookup(Struct, frozen=True, kw_only=True):
@@ -42,8 +39,7 @@ class CacheLookup(Struct, frozen=True, kw_only=True):
     """As the application wrote it."""
     prompt: Prompt
     """As it is to be sent."""
-    laid_out: LaidOut
-    refused: frozenset[str]
+    layout: Layout
     others_exist: bool
     """Other workers send to this route too, and share no store with this one."""
     matcher: ConversationMatcher
@@ -111,16 +107,6 @@ class CacheLookup(Struct, frozen=True, kw_only=True):
         return self.match is not None and self.match.is_direct(self.given)
 
     @property
-    def missed_elsewhere(self) -> int:
-        """Unscaled tokens that it could have read, had another worker not left them unwritten."""
-        record, end, prompt = self.context.layout, self.last_turn_end, self.prompt
-        if not (record and record.unwritten and end) or self.is_direct:
-            return 0
-        marked, until = record.unwritten
-        in_time = self.now <= until
-        return prompt.tokens_at(end) if in_time and marked == checksum(prompt.key(end)) else 0
-
-    @property
     def steps_back(self) -> bool:
         """It retries, edits or branches from an earlier turn, so it has no new reply."""
         prompt, previous = self.prompt, self.previous
@@ -141,15 +127,17 @@ def look_up(
     match = matcher.find(snapshot, context.compacted)
     previous = match.previous if match and match.continues else None
     site = resolve_call_site(given, context, role, snapshot)
-    laid_out = lay_out(given, context, route.rules, settings, match, site, snapshot, now)
-    prompt = laid_out.prompt
+    state = route_state(route.key, snapshot)
+    layout = lay_out(
+        Situation(given, context, route.rules, settings, match, site, state, snapshot, now)
+    )
+    prompt = layout.prompt
     tools, history = prompt.tools.digest, prompt.history
     digests = Digests(
         prompt.digest(tools),
         prompt.digest(tools + prompt.system.digest),
         matcher.name(len(history.blocks) - 1),
     )
-    state = snapshot.get(ROUTES, PRIVATE + route.key) or _NEW_ROUTE
     scale, same_head = state.scale, False
     if previous and previous.route == route.key:
         scale = previous.input_tokens / previous.estimate
@@ -188,8 +176,7 @@ def look_up(
         now=now,
         given=given,
         prompt=prompt,
-        laid_out=laid_out,
-        refused=state.refused(now),
+        layout=layout,
         others_exist=state.others_until > now,
         matcher=matcher,
         match=match,

@@ -30,6 +30,7 @@ class Match(NamedTuple):
     """Otherwise it is another conversation that starts the same way."""
     shared: int
     """How many blocks of history both begin with."""
+    by_thread: bool = False
 
     def is_direct(self, prompt: Prompt) -> bool:
         """Whether `prompt` is its very next request, with none by another worker in between."""
@@ -53,7 +54,7 @@ class ConversationMatcher:
         threaded = snapshot.get(CONVERSATIONS, self._thread) if self._thread else None
         if threaded and self._shared_with(threaded) == threaded.length:
             appended = threaded.length < len(self._history.blocks)
-            return Match(threaded, appended or self._goes_on(threaded), threaded.length)
+            return Match(threaded, appended or self._goes_on(threaded), threaded.length, True)
         if (found := self._find(snapshot, threaded, compacted)) is None:
             return None
         previous, continues = found

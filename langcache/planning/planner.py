@@ -9,7 +9,6 @@ from langcache.planning import cache_keys
 from langcache.planning.context import CallContext, Quote, Route, Settings
 from langcache.planning.costs import Rates
 from langcache.planning.layout import layout_keys
-from langcache.planning.layout_record import Layout, checksum
 from langcache.planning.lifetime.ttl import TTL_BILLS, choose_ttl
 from langcache.planning.lookup import CacheLookup, layers_of, look_up, probes, quote
 from langcache.planning.matching import ConversationMatcher
@@ -23,10 +22,10 @@ from langcache.planning.records import (
     SITES,
     STOCK,
     ConversationRecord,
-    Site,
 )
+from langcache.planning.reservation import Reservation
 from langcache.planning.rules import HOUR
-from langcache.planning.shadow import Boundaries, Write, with_write
+from langcache.planning.shadow import Boundaries, Write
 from langcache.planning.sites import role_key, site_keys
 from langcache.planning.tables import Key, Snapshot, Update
 
@@ -41,7 +40,6 @@ class Plan(Struct, frozen=True, kw_only=True):
     """The TTL of each, in the order of the prompt. In a cache that takes none, what to track."""
     warm: Place | None
     """The entry that it is expected to read."""
-    layout: Layout
     write: Write | None
     """What each shadow policy would write, up to `boundaries`."""
     boundaries: Boundaries | None
@@ -56,6 +54,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     reason: str
     updates: list[Update]
     """What holds once the request is sent, whatever the answer."""
+    reservation: Reservation
 
     @property
     def ttl(self) -> int | None:
@@ -98,7 +97,7 @@ def plan_request(
     lookup = look_up(given, context, route, settings, snapshot, now)
     quoted, previous, match = quote(lookup, settings), lookup.previous, lookup.match
     rates = quoted.rates if quoted.rates.input else route.rules.usual_rates
-    conversation, updates = previous.id if previous else new_id, list(lookup.laid_out.updates)
+    conversation, updates = previous.id if previous else new_id, list(lookup.layout.updates)
     examples = previous.examples if previous else 0
     if match and not previous and match.previous.fresh:
         examples = given.turn
@@ -125,29 +124,25 @@ def plan_request(
             ttl = choose_ttl(bills, timing, rates, ttls, new_tokens=new, warm_ttl=warm_ttl)
         return ttl, max(ttl, HOUR) if keep_alive else ttl
 
-    layout, shard = lookup.laid_out.layout, None
+    shard, reservation = None, Reservation(bills_key(lookup), lookup.site.variant_key)
     if context.mode != "optimize":
         markers = as_sent(lookup)
     else:
         markers = choose_markers(lookup, rates, Lifetimes(ttls, lifetime))
-        updates += _charge_premium(lookup, markers, rates, ttls)
-        if markers.write and (end := lookup.prompt.end) and markers.skips:
-            layout = replace(
-                layout, unwritten=(checksum(lookup.prompt.key(end)), markers.write.due)
-            )
-            # A bet counts from now, so that concurrent calls see how many are open.
-            opened = partial(_opened, markers.write, now)
-            updates += [SITES.change(key, opened) for key in markers.write.sites]
+        reservation = reservation._replace(
+            premium=_premium(lookup, markers, rates, ttls),
+            skipped=markers.write if markers.skips else None,
+            surplus=markers.surplus,
+        )
         if route.keyed:
             shard, learned = cache_keys.choose_shard(lookup, conversation, snapshot)
-            layout, updates = replace(layout, shard=shard[1]), updates + learned
+            updates += learned
     return Plan(
         lookup=lookup,
         quote=quoted,
         conversation=conversation,
         markers=markers.ttls,
         warm=markers.warm,
-        layout=layout,
         write=markers.write,
         boundaries=markers.boundaries,
         timing=timing,
@@ -157,21 +152,14 @@ def plan_request(
         shared_tokens=shared,
         shard=shard,
         reason=markers.reason,
-        updates=updates,
+        updates=updates + reservation.hold(now),
+        reservation=reservation,
     )
-
-
-def without_fields(plan: Plan, refused: frozenset[str]) -> Plan:
-    """The plan for another attempt, after the endpoint has refused these cache fields."""
-    lookup, markers = replace(plan.lookup, refused=plan.lookup.refused | refused), plan.markers
-    if "ttl" in refused:
-        markers = dict.fromkeys(markers, lookup.route.rules.ttls[0])
-    return replace(plan, lookup=lookup, markers=markers)
 
 
 def _offered_ttls(lookup: CacheLookup, settings: Settings) -> tuple[int, ...]:
     rules, wanted, asked = lookup.route.rules, settings.ttl, lookup.prompt.requested_ttl
-    if "ttl" in lookup.refused:
+    if "ttl" in lookup.context.allowed.without:
         return rules.ttls[:1]
     return rules.lifetimes(asked if asked and asked > max(wanted or 0, rules.ttls[0]) else wanted)
 
@@ -180,20 +168,13 @@ def bills_key(lookup: CacheLookup) -> bytes:
     return lookup.site.key + lookup.route.key
 
 
-def _charge_premium(
-    lookup: CacheLookup, markers: Markers, rates: Rates, ttls: tuple[int, ...]
-) -> list[Update]:
-    """The long TTL is paid for on sending, so that a burst cannot overdraw the credit."""
+def _premium(lookup: CacheLookup, markers: Markers, rates: Rates, ttls: tuple[int, ...]) -> float:
+    """What the long TTL adds to the price of the request's writes."""
     end = max((place for place, ttl in markers.ttls.items() if ttl > ttls[0]), default=None)
     if end is None:
-        return []
+        return 0.0
     new = max(0, lookup.tokens_at(end) - (lookup.warm_tokens if markers.warm else 0))
-    cost = new * (rates.write(ttls[-1]) - rates.write(ttls[0]))
-    return [TTL_BILLS.change(bills_key(lookup), lambda old: old and old.charged(cost))]
-
-
-def _opened(write: Write, now: float, site: Site | None) -> Site | None:
-    return site and replace(site, bills=with_write(site.bills, write, now))
+    return new * (rates.write(ttls[-1]) - rates.write(ttls[0]))
 
 
 def _resumed(

@@ -10,11 +10,11 @@ from langcache.planning.exclusion import markers_pay
 from langcache.planning.head_lifetime import lasting_head
 from langcache.planning.lookup import CacheLookup, layers_of
 from langcache.planning.placement import Candidate, place_markers
-from langcache.planning.prompt import Place
+from langcache.planning.prompt import WHOLE, Place
 from langcache.planning.records import ALL_LOST, INTACT
 from langcache.planning.shadow import (
     ALL,
-    HEAD,
+    BEFORE_TAIL,
     POLICIES,
     Bills,
     Boundaries,
@@ -55,6 +55,8 @@ class Markers(NamedTuple):
     boundaries: Boundaries | None = None
     skips: bool = False
     """It leaves unwritten some of what stock caching would write."""
+    surplus: float = 0.0
+    """What it adds to `Site.surplus`."""
 
 
 def choose_markers(lookup: CacheLookup, rates: Rates, lifetimes: Lifetimes) -> Markers:
@@ -80,7 +82,7 @@ def choose_markers(lookup: CacheLookup, rates: Rates, lifetimes: Lifetimes) -> M
         ttl, window = lifetimes.choose(None)
     places = _boundaries(lookup, window)
     write = _shadow_write(lookup, places, ttl, window)
-    policy = _policy(lookup, write, rates, ttl)
+    policy, surplus = _policy(lookup, write, rates, ttl)
     reason = POLICIES[policy].reason
     if write and policy < ALL and lookup.others_exist:
         write = replace(write, weight=UNSURE)
@@ -90,7 +92,7 @@ def choose_markers(lookup: CacheLookup, rates: Rates, lifetimes: Lifetimes) -> M
         filter(None, [each.writes_to(places) for each in POLICIES[: policy + 1]]), default=None
     )
     markers = _placed(lookup, end, ttl, lifetimes, reason, rates)
-    return markers._replace(write=write, boundaries=places, skips=policy < ALL)
+    return markers._replace(write=write, boundaries=places, skips=policy < ALL, surplus=surplus)
 
 
 def as_sent(lookup: CacheLookup) -> Markers:
@@ -131,6 +133,8 @@ def _before_tail(lookup: CacheLookup) -> Place | None:
     last = len(prompt.blocks) - 1
     if cuts := prompt.cuts.get(last):
         return last, cuts[-1]
+    if prompt.open_turn:
+        return prompt.end
     return prompt.markable(last - max(1, _tail_blocks(lookup)))
 
 
@@ -153,9 +157,10 @@ def _shadow_write(lookup: CacheLookup, places: Boundaries, ttl: int, window: flo
     return Write(lookup.site.learners, stage, due, tuple(ends), 1.0)
 
 
-def _policy(lookup: CacheLookup, write: Write | None, rates: Rates, ttl: int) -> int:
-    if write is None or lookup.route.rules.unmarked_read is not None or lookup.missed_elsewhere:
-        return ALL
+def _policy(lookup: CacheLookup, write: Write | None, rates: Rates, ttl: int) -> tuple[int, float]:
+    """The policy to follow, and what that adds to the site's surplus."""
+    if write is None or lookup.route.rules.unmarked_read is not None:
+        return ALL, 0.0
     site, now = lookup.site, lookup.now
     stage, _, lifetime = write.stage.rpartition(" ")
 
@@ -167,12 +172,29 @@ def _policy(lookup: CacheLookup, write: Write | None, rates: Rates, ttl: int) ->
                 alike = (each for name, each in record.bills.items() if name.endswith(lifetime))
                 yield pooled(each.at(now) for each in alike)
 
-    # Nobody continues a reply that was parsed as structured output. Its prompt may come again
-    # all the same, and if it came to another worker, nothing would tell this one.
-    one_off = lookup.context.structured and not lookup.prompt.turn and not lookup.others_exist
-    assumed = HEAD if one_off else ALL
-    policy = choose_policy(evidence, write.ends, rates, ttl, assumed=assumed)
-    return ALL if policy < ALL and _is_sampled(lookup) else policy
+    policy = choose_policy(evidence, write.ends, rates, ttl)
+    if policy < ALL:
+        return ALL if _is_sampled(lookup) else policy, 0.0
+    saved = _saved_by_division(lookup) * rates.miss_cost(1, ttl)
+    # Should the tail be wanted after all, it is paid for in full once more, in place of a read.
+    risked = (write.ends[ALL] - write.ends[BEFORE_TAIL]) * (rates.input - rates.read)
+    if saved and site.variant.surplus + saved >= risked:
+        policy = choose_policy(evidence, write.ends, rates, ttl, assumed=BEFORE_TAIL)
+    if policy < ALL:
+        saved -= risked
+    return policy, min(saved, risked - site.variant.surplus) if saved else 0.0
+
+
+def _saved_by_division(lookup: CacheLookup) -> int:
+    """The tokens that a call which stands alone reads, and that stock caching would write."""
+    prompt, warm = lookup.prompt, lookup.warm
+    if prompt.turn or not prompt.cuts:
+        return 0
+    if warm is None and lookup.layout.reuses_cuts and not lookup.site.variant.calls:
+        warm = max(prompt.cuts), prompt.cuts[max(prompt.cuts)][-1]  # a sibling is writing it
+    if warm is None or warm[1] == WHOLE:
+        return 0
+    return prompt.tokens_at(warm) - (prompt.head_tokens if warm[0] >= prompt.history_start else 0)
 
 
 def _is_sampled(lookup: CacheLookup) -> bool:

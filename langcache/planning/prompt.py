@@ -2,6 +2,7 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator
+from itertools import pairwise
 from operator import attrgetter
 from typing import Any, Literal, NamedTuple
 
@@ -16,6 +17,8 @@ WHOLE = 1 << 60
 Digest = Callable[[bytes], bytes]
 Place = tuple[int, int]
 """Where a prefix ends: a block's index, and an offset in its text or `WHOLE`."""
+Cuts = dict[int, tuple[int, ...]]
+"""By block: the offsets at which its text is divided."""
 Role = Literal["tools", "system", "messages"]
 Kind = Literal["tool", "text", "call", "result", "thinking", "media", "summary", "other"]
 
@@ -41,6 +44,11 @@ class Block(Struct, gc=False):
     divisible: bool
     speaker: str = ""
     """Of a plain text, whose hash it seeds."""
+
+    @property
+    def from_user(self) -> bool:
+        """Whether it is neither the model's nor a tool's."""
+        return self.kind in ("text", "media") and not (self.from_model or self.name)
 
 
 class Section(Struct, eq=False, kw_only=True, weakref=True):
@@ -77,6 +85,11 @@ class Section(Struct, eq=False, kw_only=True, weakref=True):
 
     def tokens_before(self, index: int) -> int:
         return self.blocks[index - 1].tokens if index else 0
+
+    def sizes(self) -> list[int]:
+        """Estimate the tokens of each block."""
+        ends = [0, *(block.tokens for block in self.blocks)]
+        return [end - start for start, end in pairwise(ends)]
 
     def start(self, items: int) -> "Section":
         """A new section of the first `items` items, for the parser to extend."""
@@ -140,8 +153,7 @@ class Prompt(Struct, frozen=True, kw_only=True, eq=False):
     """How many replies it holds."""
     orders: list[bytes]
     """The order of the arguments of each of `history.calls`."""
-    cuts: dict[int, tuple[int, ...]] = {}
-    """By block: the offsets at which its text is divided."""
+    cuts: Cuts = {}
     digest: Digest
     root: bytes = b""
     """A digest of the tenant, from which each section's chain of digests starts."""
@@ -152,6 +164,12 @@ class Prompt(Struct, frozen=True, kw_only=True, eq=False):
     requested_ttl: int | None = None
     """The TTL that the caller chose for the request as a whole."""
     thinks: bool = False
+    """The reply may hold thinking that is bound to this prompt."""
+    sets_thinking: bool = False
+    """The caller has said how the model is to think."""
+    open_turn: bool = False
+    """Text that will not come again is sent before the user's latest words, so no request of this
+    conversation can write them."""
     seen_before: int = 0
     """How many blocks of history another request of this process began with."""
     known_keys: dict[Place, bytes] = {}
@@ -177,7 +195,8 @@ class Prompt(Struct, frozen=True, kw_only=True, eq=False):
 
     @property
     def end(self) -> Place | None:
-        return self.markable(len(self.blocks) - 1)
+        """Where the longest prefix ends that is worth writing."""
+        return self._request_end(len(self.blocks) - 1)
 
     @property
     def head_end(self) -> Place | None:
@@ -190,8 +209,13 @@ class Prompt(Struct, frozen=True, kw_only=True, eq=False):
     def turn_ends(self, before: int) -> Iterator[Place]:
         """Where earlier requests ended, latest first, within the first `before` history blocks."""
         for reply in reversed(self.history.replies):
-            if reply <= before and (place := self.markable(self.history_start + reply - 1)):
+            if reply <= before and (place := self._request_end(self.history_start + reply - 1)):
                 yield place
+
+    def _request_end(self, index: int) -> Place | None:
+        while self.open_turn and index >= self.history_start and self.blocks[index].from_user:
+            index -= 1
+        return self.markable(index)
 
     def role(self, index: int) -> Role:
         if index >= self.history_start:

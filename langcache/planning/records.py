@@ -5,11 +5,10 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from langcache.planning.layout_record import Layout
 from langcache.planning.pauses import ConversationTiming
-from langcache.planning.prompt import Cut, Place
+from langcache.planning.prompt import Cut, Cuts, Place
 from langcache.planning.rules import DAY, HOUR
-from langcache.planning.shadow import Bills, Write
+from langcache.planning.shadow import MEMORY, Bills, Write
 from langcache.planning.shards import CacheKeyShards
 from langcache.planning.tables import Table
 
@@ -77,7 +76,11 @@ class ConversationRecord(Struct, array_like=True, frozen=True, kw_only=True):
     """Digests up to a few of them, longest first, for where the text is not in memory."""
     estimate: int
     input_tokens: int
-    layout: Layout
+    open_tokens: int
+    """Those of `input_tokens` that it could not write: see `Prompt.open_turn`."""
+    cuts: Cuts
+    doomed: bool
+    """The provider refuses it as the application writes it."""
     tool_set: bytes
     given_tool_order: list[int]
     tool_order: list[int]
@@ -103,23 +106,26 @@ class Site(Struct, array_like=True, frozen=True):
     """What a call site, or one variant of its prompts, has shown about its traffic."""
 
     calls: int = 0
-    since: float = inf
-    """When it made its first call."""
     bills: dict[str, Bills] = {}
     """By stage and TTL."""
     hour_lead: float = 0.0
     """What the long TTL would have saved on the shared head, in the price of sending it once."""
     tail_blocks: int = 0
     """How many blocks a conversation last lost from its end, such as an unsaved note."""
-    tail_lines: dict[str, tuple[int, int]] = {}
-    """By section: how many last lines of a long text usually vary, and the votes for that."""
-    distrust: int | None = None
-    """How many more replies must come back with their records. `None` until any has come back."""
+    calls_since_turn: int = MEMORY
+    """How many calls ago one of its conversations was seen to go on."""
+    changed_heads: int = 0
+    """How many requests in a row had other tools or another system prompt than the one before."""
+    divided_at: float = -inf
+    """When it last divided a call that stood alone."""
+    surplus: float = 0.0
+    """What reading divided texts has saved, less the most that unwritten tails can yet cost."""
     latest: Digests | None = None
 
     @property
-    def keeps_metadata(self) -> bool | None:
-        return None if self.distrust is None else not self.distrust
+    def continues(self) -> bool:
+        """Whether its calls have lately been seen to lead to further turns."""
+        return self.calls_since_turn < MEMORY
 
 
 class StockEntry(NamedTuple):
@@ -143,6 +149,12 @@ class RouteState(Struct, frozen=True):
     unexplained_refusals: int = 0
     """How many changed requests in a row it refused, naming no field, and then took unchanged."""
     unchanged_until: float = 0.0
+    checks_thinking_until: float = 0.0
+    """It has refused thinking whose prompt had changed, which not every account does."""
+    omits_until: float = 0.0
+    """Some of its conversations are sent without their stored reasoning."""
+    thinks: bool = False
+    """A reply has held signed thinking."""
 
     def refused(self, now: float) -> frozenset[str]:
         return frozenset([name for name, until in self.refused_until.items() if until > now])
@@ -154,11 +166,10 @@ CONVERSATIONS = Table("conversation", ConversationRecord, capacity=80_000, lifet
 PREFIXES = Table("prefix", Prefix, capacity=100_000, lifetime=2 * HOUR)
 STOCK = Table("stock", StockEntry, capacity=50_000, lifetime=HOUR)
 CUTS = Table("cuts", tuple[int, ...], capacity=20_000, lifetime=DAY)
-"""By the digest of a whole block: how it was last divided."""
+"""By the digest of a whole block: how a call that stood alone last sent it."""
 DIVISIONS = Table("divisions", list[tuple[Cut, ...]], capacity=5_000, lifetime=DAY)
 """By how a block opens: the latest ways in which such blocks were divided."""
 LINE_ENDS = Table("lines", list[Cut], capacity=2_000, lifetime=HOUR)
-TOOL_ORDERS = Table("order", list[int], capacity=2_000, lifetime=DAY)
 SHARD_OF = Table("shard", tuple[int, float], capacity=20_000, lifetime=HOUR)
 """By how a long first message opens: the shard that it last went to, and when."""
 SHARDS = Table("shards", CacheKeyShards, capacity=2_000, lifetime=HOUR)

@@ -57,7 +57,7 @@ POLICIES = (
     Policy("nothing speaks against writing it all", lambda places: places.end),
 )
 """The last writes as much as stock caching does."""
-HEAD, ALL = 2, len(POLICIES) - 1
+BEFORE_TAIL, ALL = len(POLICIES) - 2, len(POLICIES) - 1
 
 
 class Write(Struct, frozen=True, array_like=True):

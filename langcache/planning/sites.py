@@ -34,11 +34,6 @@ class CallSite(NamedTuple):
         is_new = self.variant.calls < MEMORY
         return (self.variant_key, self.key) if is_new else (self.variant_key,)
 
-    @property
-    def keeps_metadata(self) -> bool | None:
-        own = self.variant.keeps_metadata
-        return self.site.keeps_metadata if own is None else own
-
 
 def label_of(role: Role, section: Section) -> str:
     """The tools' names, or how the instructions begin, with times and ids left out."""
@@ -53,11 +48,16 @@ def role_key(prompt: Prompt, origin: Origin) -> bytes:
     return prompt.digest("\0".join(labels).encode())
 
 
-def site_keys(prompt: Prompt, context: CallContext, role: bytes) -> tuple[bytes, bytes]:
-    """Those of the site and of the variant. Calls for structured output are a site apart."""
+def site_key(prompt: Prompt, context: CallContext) -> bytes:
+    """Name a request's call site. Calls for structured output are a site apart."""
     at = context.origin
     place = f"{at.tenant}\0{at.place}\0{at.agent}\0{at.source}\0{context.structured}"
-    key = prompt.digest(place.encode())
+    return prompt.digest(place.encode())
+
+
+def site_keys(prompt: Prompt, context: CallContext, role: bytes) -> tuple[bytes, bytes]:
+    """Name a request's call site, and its variant."""
+    key = site_key(prompt, context)
     return key, key[:8] + role
 
 

@@ -27,6 +27,12 @@ class Usage(Struct):
     model: str | None = None
     """The model that answered, where the request named only a deployment or an alias."""
 
+    def scaled(self, scale: float) -> "Usage":
+        """Turn estimated counts of input into a provider's own."""
+        by_ttl = {ttl: round(count * scale) for ttl, count in self.written_by_ttl.items()}
+        read = round((self.read or 0) * scale)
+        return Usage(round(self.input * scale), 0, read, sum(by_ttl.values()), by_ttl)
+
     def billable(self) -> tuple[int, int]:
         """Read and written tokens, cut to fit the prompt: some gateways report more."""
         read = max(0, min(self.read or 0, self.input))

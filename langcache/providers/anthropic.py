@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 from langcache.planning.costs import Rates
 from langcache.planning.order import in_order
 from langcache.planning.prompt import CHARS_PER_TOKEN, Kind, Role
+from langcache.planning.remedies import DROP_OPTION
 from langcache.planning.rules import HOUR, TTL_NAMES, Rules
 from langcache.planning.usage import Usage
 from langcache.providers.base import (
@@ -25,6 +26,7 @@ from langcache.providers.base import (
     result_content,
     text_content,
     unmarked,
+    with_betas,
     without,
 )
 from langcache.providers.charges import reported_charge
@@ -57,6 +59,7 @@ _KINDS: dict[str, Kind] = {
 }
 # Before any output. https://platform.claude.com/docs/en/build-with-claude/refusals-and-fallback/pricing
 FREE_REFUSALS = (None, "cyber", "cryptanalysis", "general_harms")
+BINDING_BETA = "thinking-binding-controls-2026-08-01"
 _OWN_PASSES = (None, "message", "compaction", "fallback_message")
 _FEES = {"web_search_requests": "web_searches", "code_execution_requests": "code_executions"}
 _BEDROCK_METRICS = {
@@ -85,6 +88,23 @@ def claude_rules(model: str) -> Rules:
 
 def always_thinks(model: str) -> bool:
     return not OPTIONAL_THINKING.search(model)
+
+
+def dropping_thinking(fields: Json) -> Json | None:
+    """Add Claude's drop option to the fields that hold `thinking`, if that setting takes it."""
+    thinking = fields.get("thinking") or {"type": "adaptive"}
+    if thinking.get("type") not in ("adaptive", "enabled") or DROP_OPTION in thinking:
+        return None
+    option = {DROP_OPTION: {"prefix_mismatch_behavior": "drop_block"}}
+    return with_betas(fields | {"thinking": thinking | option}, BINDING_BETA)
+
+
+def count_dropped(fields: Json) -> int:
+    """Count the blocks of thinking that a response says were dropped for a changed prompt."""
+    return sum(
+        (each.get("type"), each.get("reason")) == ("thinking_dropped", "prefix_binding_mismatch")
+        for each in fields.get("input_transformations") or ()
+    )
 
 
 def cache_control(part: Json, ttl: int) -> Json:
@@ -171,6 +191,12 @@ class Anthropic(Dialect):
     def thinks(self, body: Json) -> bool:
         setting = body.get("thinking") or {"type": "disabled"}
         return always_thinks(self.model) or setting.get("type") != "disabled"
+
+    def sets_thinking(self, body: Json) -> bool:
+        return bool(body.get("thinking"))
+
+    def with_drop_option(self, body: Json) -> Json | None:
+        return dropping_thinking(body) if self.thinks(body) else None
 
     def reply(self) -> Reply:
         return MessagesReply(self)
@@ -308,15 +334,23 @@ class MessagesReply(Reply):
         self.id = message.get("id") or self.id
         if reason := (message.get("diagnostics") or {}).get("cache_miss_reason"):
             self.miss_reason = reason.get("type")
+        if "input_transformations" in message:
+            self.dropped_thinking = count_dropped(message)
         for block in message.get("content") or [event.get("content_block") or {}]:
-            if block.get("type") == "tool_use":
-                self.tool = self.tool or block["name"]
-            elif block.get("type") == "fallback":
-                self._handovers.append((block.get("trigger") or {}).get("category"))
+            self._see_block(block)
         if (ending := event.get("delta") or message).get("stop_reason") == "refusal":
             self._refused_free = (ending.get("stop_details") or {}).get("category") in FREE_REFUSALS
         self.finished |= kind == "message" or bool((event.get("delta") or {}).get("stop_reason"))
         self.finished &= kind != "error"
+
+    def _see_block(self, block: Json) -> None:
+        kind = block.get("type", "")
+        if kind == "tool_use":
+            self.tool = self.tool or block["name"]
+        elif kind == "fallback":
+            self._handovers.append((block.get("trigger") or {}).get("category"))
+        elif _KINDS.get(kind) == "thinking":
+            self.thinking += 1
 
     def usage(self) -> Usage | None:
         raw = self._usage

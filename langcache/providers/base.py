@@ -24,6 +24,8 @@ FOREIGN = 0
 """In place of a TTL: a marker that this endpoint does not know, to be removed."""
 MEDIA_TOKENS = 1500
 """A guess for an image or a file, whose size in bytes says little."""
+BETAS = "anthropic_beta"
+"""Bedrock's field for Claude's betas. Elsewhere the SDK's patch moves it into the header."""
 _DATE = re.compile(r"-\d{4}-\d\d-\d\d$")
 
 
@@ -121,11 +123,6 @@ class Written(NamedTuple):
     added: Sequence[str] = ()
     """The cache fields that an error might name, the most specific first."""
 
-    @property
-    def asks_for_usage(self) -> bool:
-        """We asked for a stream's usage, which the caller did not."""
-        return "stream_options" in self.added
-
 
 class CannotWarmError(Exception):
     """No legal request would warm this prompt's cache. The message says why."""
@@ -138,6 +135,10 @@ class Reply(ABC):
     tool: str | None = None
     finished = False
     miss_reason: str | None = None
+    thinking = 0
+    """How many blocks of signed thinking the reply holds."""
+    dropped_thinking = 0
+    """How many of the request's the provider dropped, since the prompt before them had changed."""
     only_usage = False
     """The latest event holds nothing but usage."""
 
@@ -265,6 +266,14 @@ class Dialect(ABC):
         """Whether the reply may hold signed thinking."""
         return False
 
+    def sets_thinking(self, body: Json) -> bool:
+        """Whether the caller has said how the model is to think."""
+        return False
+
+    def with_drop_option(self, body: Json) -> Json | None:
+        """Ask the provider to drop thinking whose prompt has changed. `None` if it cannot."""
+        return None
+
     def stands_for(self, model: str) -> bool:
         """Whether the name in a request may be a deployment of `model`, or an alias for it."""
         return False
@@ -299,6 +308,11 @@ class Dialect(ABC):
 
 def without(mapping: Json, *keys: str) -> Json:
     return {key: value for key, value in mapping.items() if key not in keys}
+
+
+def with_betas(fields: Json, *betas: str) -> Json:
+    """Add Claude's betas to those that a request has."""
+    return fields | {BETAS: list(dict.fromkeys([*(fields.get(BETAS) or ()), *betas]))}
 
 
 def unmarked(part: Json) -> Json:

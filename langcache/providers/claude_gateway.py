@@ -56,6 +56,9 @@ class ClaudeChat(EphemeralChat):
     def thinks(self, body: Json) -> bool:
         return always_thinks(self.model) or _asks_to_reason(body)
 
+    def sets_thinking(self, body: Json) -> bool:
+        return _asks_to_reason(body)
+
     def warming(self, body: Json) -> Json:
         if _asks_to_reason(body):
             raise CannotWarmError("a gateway may derive the thinking budget from the output limit")

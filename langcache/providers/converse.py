@@ -13,7 +13,12 @@ from langcache.planning.order import in_order
 from langcache.planning.prompt import CHARS_PER_TOKEN, Role
 from langcache.planning.rules import HOUR, TTL_NAMES, TTL_SECONDS, Rules
 from langcache.planning.usage import Usage
-from langcache.providers.anthropic import FIVE_MINUTES, always_thinks
+from langcache.providers.anthropic import (
+    FIVE_MINUTES,
+    always_thinks,
+    count_dropped,
+    dropping_thinking,
+)
 from langcache.providers.base import (
     FOREIGN,
     MEDIA_TOKENS,
@@ -140,6 +145,19 @@ class Converse(OnBedrock):
     def thinks(self, body: Json) -> bool:
         return self.claude and (always_thinks(self.model) or _thinking(body) != "disabled")
 
+    def sets_thinking(self, body: Json) -> bool:
+        return _thinking(body) != "disabled"
+
+    def with_drop_option(self, body: Json) -> Json | None:
+        fields = body.get("additionalModelRequestFields") or {}
+        if not self.thinks(body) or (dropping := dropping_thinking(fields)) is None:
+            return None
+        paths = [*body.get("additionalModelResponseFieldPaths", ()), "/input_transformations"]
+        return body | {
+            "additionalModelRequestFields": dropping,
+            "additionalModelResponseFieldPaths": list(dict.fromkeys(paths)),
+        }
+
     def reply(self) -> Reply:
         return ConverseReply()
 
@@ -248,6 +266,11 @@ class ConverseReply(Reply):
         start = event.get("contentBlockStart", {}).get("start", {})
         for block in event.get("output", {}).get("message", {}).get("content") or [start]:
             self.tool = self.tool or block.get("toolUse", {}).get("name")
+            self.thinking += "reasoningContent" in block
+        thought = event.get("contentBlockDelta", {}).get("delta", {}).get("reasoningContent")
+        self.thinking += bool(thought) and "text" not in thought  # a signature ends the block
+        if fields := event.get("messageStop", event).get("additionalModelResponseFields"):
+            self.dropped_thinking = count_dropped(fields)
 
     def usage(self) -> Usage | None:
         counts = self._counts

@@ -38,7 +38,7 @@ class DeepSeek(Chat):
     def join(self, body: Json, items: Items, controls: Controls) -> Written:
         usual = "disabled" if self.model.endswith("deepseek-chat") else "enabled"
         thinks = (body.get("thinking") or {}).get("type", usual) != "disabled"
-        if controls.in_fallback and thinks:
+        if thinks:
             items = items | {"messages": list(map(_with_reasoning, items["messages"]))}
         return super().join(body, items, controls)
 

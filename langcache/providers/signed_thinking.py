@@ -5,8 +5,8 @@ from functools import lru_cache
 from typing import Any
 
 from langchain_core.messages import BaseMessage
+from langchain_core.outputs import ChatGeneration
 
-from langcache.planning.diagnosis.misses import Cause, Miss
 from langcache.providers import dialect_for
 from langcache.providers.base import Endpoint, without
 from langcache.providers.reply_formats import THINKING
@@ -14,18 +14,8 @@ from langcache.providers.reply_formats import THINKING
 
 def author(reply: BaseMessage) -> str:
     """The name of the model that wrote a reply, or "" if it does not say."""
-    return _model_in(reply.response_metadata)
-
-
-def _model_in(metadata: Mapping[str, Any]) -> str:
+    metadata = reply.response_metadata
     return str(metadata.get("model_name") or metadata.get("model") or "")
-
-
-def names_model(metadata: Mapping[str, Any], model: object) -> bool:
-    """Whether a reply's metadata names this model, with or without a date."""
-    fields, name = vars(model), _model_in(metadata)
-    asked = fields.get("model_id") or fields.get("model_name") or fields.get("model")
-    return name == asked or name.startswith((f"{asked}-20", f"{asked}@"))
 
 
 @lru_cache(maxsize=256)
@@ -55,15 +45,16 @@ def without_thinking(reply: BaseMessage) -> BaseMessage:
     return reply.model_copy(update={"content": content or "", "additional_kwargs": extras})
 
 
-def edited_note(edit: Miss | None, append_only: bool) -> str:
-    """Explains a refusal of thinking. `edit` is the application's change, if that is known."""
-    note = (
-        "Claude binds thinking to the tools, system prompt and messages before it, and the "
-        "application has changed one of them."
+def withhold_thinking(generation: ChatGeneration) -> None:
+    """Take the thinking out of a reply, or out of one chunk of it, keeping its content's type."""
+    message = generation.message
+    content = message.content
+    if not isinstance(content, str):
+        content = [b for b in content if isinstance(b, str) or b.get("type") not in THINKING]
+    extras = without(message.additional_kwargs, "reasoning_details", "reasoning_content")
+    generation.message = message.model_copy(
+        update={"content": content, "additional_kwargs": extras}
     )
-    if append_only or (edit and edit.cause not in (Cause.TOOLS_CHANGED, Cause.SYSTEM_CHANGED)):
-        return note
-    return note + " LangCache(append_only=True) can append a change of tools or system prompt."
 
 
 def _may_be_claude(model: str) -> bool:

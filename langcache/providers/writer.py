@@ -13,9 +13,8 @@ def apply_plan(dialect: Dialect, body: Json, plan: Plan, wanted_ttl: int | None)
     lookup, given = plan.lookup, dialect.split(body)
     prompt, previous = lookup.prompt, lookup.previous
     assert given
-    optimizes = lookup.context.mode == "optimize"
-    markers = plan.markers if dialect.takes_marks(lookup.refused) else {}
-    markers = markers if optimizes else prompt.given_markers()
+    refused = lookup.context.allowed.without
+    markers = plan.markers if dialect.takes_marks(refused) else {}
     by_item: dict[tuple[Role, int], dict[int, Edit]] = defaultdict(dict)
     for index, edit in _edits(prompt, markers).items():
         block = prompt.blocks[index]
@@ -32,19 +31,16 @@ def apply_plan(dialect: Dialect, body: Json, plan: Plan, wanted_ttl: int | None)
         items["tools"] = arrange(items["tools"], lookup.given.tools.order, prompt.tools.order)
     controls = Controls(
         ttls=list(markers.values()),
-        writes_to_end=prompt.end in markers,
+        writes_to_end=prompt.end in markers and not lookup.context.unwritten_end,
         wanted_ttl=wanted_ttl,
         cache_key=plan.shard and f"{plan.shard[0].hex()}-{plan.shard[1]}",
         tenant_key=prompt.root.hex() if lookup.context.origin.tenant else None,
         conversation=plan.conversation.hex(),
         ask_why=previous is not None and previous.ask_why,
         previous_id=previous.response_id if previous else None,
-        refused=lookup.refused,
+        refused=refused,
     )
-    written = dialect.join(body, items, controls)
-    if optimizes:
-        return written
-    return Written({name: written.body.get(name, value) for name, value in body.items()})
+    return dialect.join(body, items, controls)
 
 
 def _edits(prompt: Prompt, markers: Mapping[Place, int]) -> dict[int, Edit]:

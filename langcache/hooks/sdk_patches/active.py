@@ -13,17 +13,17 @@ from langcache.engine.sender import Sender
 from langcache.engine.stages import for_caller
 from langcache.hooks import sdk_patches
 from langcache.hooks.guard import Function, guard_async_call, guard_call, guard_listener
-from langcache.planning.appending.record import any_bound
 from langcache.planning.context import CallContext
 from langcache.providers.base import Json
 from langcache.providers.integrations import Integration, integration_of
+from langcache.records import binds_to_our_changes
 
 
 class ActiveCall:
     """A call of a model's method, for the patch inside its SDK to find."""
 
-    def __init__(self, engine: Engine, context: CallContext, model: Any) -> None:
-        self.engine, self.context, self.model = engine, context, model
+    def __init__(self, engine: Engine, context: CallContext, model: Any, messages: Any) -> None:
+        self.engine, self.context, self.model, self.messages = engine, context, model, messages
         self.sender: Sender | None = None
         """That of its latest request."""
         self.listening = False
@@ -32,9 +32,8 @@ class ActiveCall:
     def reach(self, model: Any) -> Integration | None:
         """Take `model` for the one that sends, if its SDK can be patched."""
         integration = integration_of(model.__class__)
-        layout = self.context.layout
-        idle = self.context.mode == "off" and not (layout and layout.bound)
-        if integration is None or (idle and not any_bound(self.context.appended)):
+        is_needed = self.context.mode != "off" or self.context.in_fallback
+        if integration is None or not (is_needed or binds_to_our_changes(self.messages)):
             return None
         if not sdk_patches.install(integration.module, integration.sdk):
             return None
@@ -133,7 +132,9 @@ async def _exchange(
     send = keeping(original, io.blocking, kept)
     if active.sender:  # an integration may send more than once
         active.sender.finish(None)
-    active.sender = Sender(active.engine, active.context, active.model, exchange.request, io)
+    active.sender = Sender(
+        active.engine, active.context, active.model, active.messages, exchange.request, io
+    )
     active.listening = False  # the method may be patched on a base class too
     try:
         return await active.sender.send(lambda body: exchange.transmit(send, body, io))

@@ -24,8 +24,7 @@ from langcache.hooks.sdk_patches.common import (
     with_session,
 )
 from langcache.hooks.sdk_patches.retries import back_off, watch
-from langcache.providers.append_forms import BETAS
-from langcache.providers.base import CannotWarmError, Json, without
+from langcache.providers.base import BETAS, CannotWarmError, Json, without
 
 APIS = {"/v1/messages": "messages", "/chat/completions": "chat", "/responses": "responses"}
 RAW_RESPONSE_HEADERS = ("x-stainless-raw-response", "x-stainless-override-cast-to")

@@ -122,8 +122,8 @@ def _hand_off_between_nodes(
     history, own = prompt.history, previous.length if previous and lookup.kept_blocks else 0
     if not (prompt.turn and max(own, history.replies[0]) < sent < len(history.blocks)):
         return None
-    if prompt.markable(prompt.history_start + sent - 1) in lookup.seen:
-        return None  # with this head
+    if lookup.context.original or prompt.markable(prompt.history_start + sent - 1) in lookup.seen:
+        return None  # it was this node that sent it
     read = usage.billable()[0]
     scale = usage.input / prompt.tokens
     lost = round(history.tokens_before(sent) * scale - max(0, read - prompt.head_tokens * scale))
@@ -139,7 +139,7 @@ def _next_request(
     lookup, read = plan.lookup, usage.billable()[0]
     prompt, rules = lookup.prompt, lookup.route.rules
     earlier_turn = lookup.steps_back and (lookup.same_head or lookup.resumed)
-    possible = previous.input_tokens
+    possible = previous.input_tokens - previous.open_tokens
     if earlier_turn:
         possible = max((prefix.tokens for prefix in lookup.seen.values()), default=0)
     if not _falls_short(read, possible := min(possible, usage.input), rules):

@@ -60,7 +60,7 @@ def find_one_off_system(lookup: CacheLookup, snapshot: Snapshot) -> Change | Non
     """A long system prompt that one template fills anew for each call, with no turn to follow."""
     variant, system = lookup.site.variant, lookup.prompt.system
     latest, is_long = variant.latest, system.tokens >= lookup.route.rules.min_tokens
-    if not (latest and is_long) or variant.calls < 2 or variant.keeps_metadata is not None:
+    if not (latest and is_long) or variant.calls < 2 or variant.continues:
         return None
     if latest.system == lookup.digests.system or lookup.prompt.head_end in lookup.seen:
         return None
@@ -104,7 +104,7 @@ def _compare(lookup: CacheLookup, sent: Sent, snapshot: Snapshot) -> Repeat:
     elif role == "messages" and change.looks_like != Likeness.REORDERING:
         change = change._replace(looks_like=Likeness.OPENING)
     if role == "messages":
-        goes_on = lookup.site.keeps_metadata is not None
+        goes_on = lookup.site.variant.continues or lookup.site.site.continues
         if tokens - prompt.head_tokens < max(rules.min_tokens, SHARED_OPENING * goes_on):
             return nothing
     other = sent.source if sent.source != lookup.context.origin.source else None

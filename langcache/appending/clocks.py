@@ -1,0 +1,40 @@
+"""Readings of a clock or a calendar, which are all that may stay behind in an earlier turn."""
+
+import re
+from collections.abc import Sequence
+
+_TIME = r"\d{1,2}:\d\d(?::\d\d(?:\.\d{1,9})?)?(?: ?[AaPp][Mm]\b|Z|[+-]\d\d:?\d\d)?"
+_DAY = r"\d{1,2}(?:st|nd|rd|th)?"
+_MONTH = (
+    r"(?:Jan(?:uary)?|Feb(?:ruary)?|Mar(?:ch)?|Apr(?:il)?|May|June?|July?|Aug(?:ust)?"
+    r"|Sep(?:tember)?|Oct(?:ober)?|Nov(?:ember)?|Dec(?:ember)?)"
+)
+_WEEKDAY = r"(?:Mon|Tues|Wednes|Thurs|Fri|Satur|Sun)day|Mon|Tue|Wed|Thu|Fri|Sat|Sun"
+_DATES = (
+    rf"\d{{4}}-\d\d-\d\d(?:T{_TIME})?|\d{{1,4}}/\d{{1,2}}/\d{{1,4}}|\d\d?\.\d\d?\.\d{{4}}"
+    rf"|(?:{_DAY} {_MONTH}|{_MONTH}  ?{_DAY})(?:,? \d{{4}})?"
+)
+_READING = re.compile(rf"\b({_DATES}|{_TIME}|{_WEEKDAY})(?!\w)", re.ASCII)
+
+
+def split(text: str) -> tuple[list[str], list[str]]:
+    """Part a text into the words around its readings, and the readings."""
+    pieces = _READING.split(text)
+    return pieces[::2], pieces[1::2]
+
+
+def masked(text: str) -> str:
+    """Give the text with a placeholder for each reading."""
+    return _READING.sub("\0", text)
+
+
+def joined(words: Sequence[str], readings: Sequence[str]) -> str:
+    """Put readings between the words that `split` gave."""
+    return "".join(map(str.__add__, words, readings)) + words[-1]
+
+
+def are_readings(value: object, count: int) -> bool:
+    """Check that a value from a reply, which a client may have forged, is only so many readings."""
+    if not isinstance(value, list) or len(value) != count:
+        return False
+    return all(isinstance(each, str) and _READING.fullmatch(each) for each in value)

@@ -1,0 +1,90 @@
+"""What a request would have cost with `append_only`, from the decisions that it would have made."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from msgspec.structs import replace
+
+from langcache.appending.appender import Appender, Choices
+from langcache.appending.costs import FRAME_TOKENS
+from langcache.appending.memory import IN_FRONT, SENT, Sent
+from langcache.planning.context import Settings
+from langcache.planning.planner import Plan
+from langcache.planning.prompt import CHARS_PER_TOKEN
+from langcache.planning.rules import DAY
+from langcache.planning.tables import TEXTS, Snapshot, Table
+from langcache.planning.usage import Usage
+from langcache.state.store import Store
+
+CHANGING = Table("changing", bool, capacity=4_000, lifetime=DAY)
+"""The call sites whose head has changed within a conversation. No other needs a forecast."""
+
+
+def would_differ(plan: Plan, shadow: Snapshot) -> bool:
+    """Whether the option might have sent this request otherwise."""
+    lookup, previous = plan.lookup, plan.lookup.previous
+    changed = previous is not None and previous.head != lookup.given.head_digest()
+    return changed or bool(shadow.get(CHANGING, lookup.site.key))
+
+
+def appended_usage(
+    appender: Appender,
+    plan: Plan,
+    messages: Sequence[Any],
+    settings: Settings,
+    real: Snapshot,
+    shadow: Store,
+) -> Usage | None:
+    """Estimate the counts, in the prompt's estimated tokens. `None` if nothing would have moved.
+
+    `shadow` keeps what the option would have remembered.
+    """
+    lookup, previous = plan.lookup, plan.lookup.previous
+    if previous and (age := lookup.given.turn - previous.turn) > 0:
+        system, tools = (real.get(TEXTS, name) for name in previous.digests[1::-1])
+        shadow.commit(appender.assume(system, tools, age, previous.timing.started, shadow))
+    choices = appender.choose(messages, shadow, settings, lookup.now)
+    sent, ttl = appender.sent(choices, lookup.now, 0), plan.ttl or lookup.route.rules.ttls[0]
+    head = repr(_front(sent)).encode() + lookup.route.key
+    is_head_warm = shadow.get(SENT, head) is not None
+    changing = CHANGING.put(lookup.site.key, True)
+    shadow.commit([*appender.updates(choices, sent), SENT.put(head, sent, ttl), changing])
+    if not choices.spans.moved and all(age == IN_FRONT for age in sent.tools.values()):
+        return None
+    return _usage(plan, choices, sent, ttl, is_head_warm=is_head_warm)
+
+
+def _front(sent: Sent) -> tuple[int, list[int], list[int]]:
+    """What stays in front of the history."""
+    unmoved = [each.text for each in sent.spans if not each.moved]
+    return sent.fixed, unmoved, sorted(tool for tool, age in sent.tools.items() if age == IN_FRONT)
+
+
+def _usage(plan: Plan, choices: Choices, sent: Sent, ttl: int, *, is_head_warm: bool) -> Usage:
+    lookup, past, moved = plan.lookup, choices.known.past, choices.spans.moved
+    prompt, rules = lookup.given, lookup.route.rules
+    text = sum(len(choices.text.text(each.lines)) for each in moved) // CHARS_PER_TOKEN
+    stays = choices.keeps_stamps and all(each.span.is_clock for each in moved)
+    ages = list(zip(sent.tools.values(), prompt.tools.sizes(), strict=False))
+    later = sum(size for age, size in ages if age != IN_FRONT)
+    newest = sum(size for age, size in ages if age == 0 or (age > 0 and sent.tools_go_last))
+    frame = FRAME_TOKENS * len(moved)
+    stamps = prompt.turn * (text + frame) * stays
+    size, prompt = prompt.tokens + frame + stamps, replace(prompt, open_turn=not stays)
+    read = prompt.head_tokens - text - later if is_head_warm else 0
+    is_warm = past is not None and lookup.now - past.sent.at <= ttl * past.age
+    if past and is_warm and (past.age > 1 or _front(past.sent) == _front(sent)):
+        ends = map(prompt.tokens_at, prompt.turn_ends(_shared(plan)))
+        read = max(read, next(ends, 0) - text - newest + stamps)
+    end = prompt.tokens_at(prompt.end) - text - newest * sent.tools_go_last if prompt.end else 0
+    end += stamps + (text + frame) * stays
+    read = read - rules.rounding // 2 if read >= rules.min_tokens else 0
+    written = max(0, end - read) if rules.max_marks and end >= rules.min_tokens else 0
+    return Usage(size, 0, max(0, read), written, {ttl: written})
+
+
+def _shared(plan: Plan) -> int:
+    """How many blocks of history the request before this one began with too."""
+    lookup = plan.lookup
+    edited = lookup.match and lookup.previous and lookup.match.shared < lookup.previous.length
+    return lookup.match.shared if lookup.match and edited else len(lookup.given.history.blocks)

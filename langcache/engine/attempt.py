@@ -1,0 +1,166 @@
+"""One attempt's record: opened as it is sent, and priced and learned from when it ends."""
+
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from langcache.appending.appender import Appended, Appender
+from langcache.appending.forms import forms_of
+from langcache.engine.forecasts import Evaluated
+from langcache.engine.preparation import Preparer
+from langcache.engine.requests import SdkRequest
+from langcache.ledger.booking import new_call, price
+from langcache.planning.context import CallContext
+from langcache.planning.diagnosis.advice import Remedies
+from langcache.planning.diagnosis.causes import find_edit, worth_a_warning
+from langcache.planning.diagnosis.misses import Cause, Miss
+from langcache.planning.evaluation import Answer, Result, evaluate
+from langcache.planning.layout import Thinking
+from langcache.planning.planner import Plan
+from langcache.planning.usage import Usage
+from langcache.providers.base import Json, Reply
+from langcache.state.keys import reply_key
+
+
+class Outgoing:
+    """What one attempt sends, and how that came about."""
+
+    __slots__ = ("added", "appended", "body", "given", "plan", "read")
+
+    def __init__(
+        self, given: Json, plan: Plan | None = None, appended: Appended | None = None
+    ) -> None:
+        self.given = self.body = given
+        """The application's request with any repairs, and the one that is sent."""
+        self.plan, self.appended = plan, appended
+        self.added: Sequence[str] = ()
+        """The fields of ours that an error might name."""
+        self.read = 0
+        """How many tokens it is expected to read."""
+
+    @property
+    def withholds_thinking(self) -> bool:
+        """Whether the reply's thinking would be bound to bytes that only langcache sends."""
+        return self.plan is not None and self.plan.lookup.layout.thinking is Thinking.WITHHELD
+
+
+class Attempt:
+    """A request that has been sent once."""
+
+    def __init__(
+        self, preparer: Preparer, context: CallContext, outgoing: Outgoing, waited_s: float
+    ) -> None:
+        self._preparer, self._engine, self._dialect = preparer, preparer.engine, preparer.dialect
+        self._context, self._outgoing, plan = context, outgoing, outgoing.plan
+        self._evaluated: Evaluated | None = None
+        self.usage: Usage | None = None
+        dialect, now = self._dialect, self._engine.clock.now()
+        call = self.call = new_call(context, dialect.provider, dialect.model, now)
+        call.assumed, call.waited_s = dialect.assumed, waited_s
+        if plan is None:
+            return
+        lookup = plan.lookup
+        call.site, call.conversation = lookup.site.key[:8].hex(), plan.conversation.hex()
+        call.turn, call.shared_tokens, call.ttl_s = lookup.prompt.turn, plan.shared_tokens, plan.ttl
+        call.repinned = lookup.compacted and plan.timing is not None
+        if appended := outgoing.appended:
+            call.appended, call.rebuilt = appended.moved, appended.reason and appended.reason.value
+        if context.mode == "optimize":
+            call.reason = call.reason or plan.reason
+            if plan.quote.priced:
+                tail = appended.tail.tokens * plan.quote.rates.input if appended else 0.0
+                call.expected_input_cost_usd = plan.expected_cost(outgoing.read) + tail
+
+    def learn(
+        self, request: SdkRequest, reply: Reply, error: BaseException | None, *, answered: bool
+    ) -> Result | None:
+        """Note how the attempt ended, and commit what its answer shows, if it had one."""
+        engine, call, plan = self._engine, self.call, self._outgoing.plan
+        call.duration_s, call.tool = engine.clock.now() - call.at, reply.tool
+        if error and not isinstance(error, GeneratorExit):  # a caller may stop reading
+            call.error = type(error).__name__
+        elif answered and not reply.finished and not error:
+            call.error = "IncompleteStreamError"
+        self.usage = reply.usage()
+        if not (plan and answered):
+            return None
+        call.dropped_thinking += reply.thinking * self._outgoing.withholds_thinking
+        resendable = plan.quote.priced and request.resender is not None
+        call.pingable = resendable and self._dialect.can_keep_alive(request.body)
+        answer = self._answer(reply)
+        result = evaluate(plan, answer, engine.store, self._remedies)
+        self._diagnose(plan, result, edited=reply.dropped_thinking > 0)
+        appended = self._outgoing.appended
+        engine.store.commit(result.updates + appended.updates if appended else result.updates)
+        self._evaluated = Evaluated(plan, answer, result, self._appender, self._preparer.messages)
+        return result
+
+    def close(self, reply: Reply, refusal: BaseException | None) -> None:
+        """Price the attempt, and add it to the ledger."""
+        engine, call, usage = self._engine, self.call, self.usage
+        evaluated, self._evaluated = self._evaluated, None
+        for record in price(engine.ledger, call, usage, refusal, self._dialect.price_list):
+            if usage and not reply.finished:
+                record.incomplete = "output after the last count"
+            try:
+                engine.forecasts.fill(record, usage, evaluated if record is call else None)
+            finally:
+                engine.ledger.add(record, self._context.origin.observers)
+
+    def _answer(self, reply: Reply) -> Answer:
+        """The planner gets the counts without what follows its prompt and is never cached."""
+        call, usage, appended = self.call, self.usage, self._outgoing.appended
+        uncached = self._dialect.uncached_tokens(self._outgoing.given)
+        uncached += appended.tail.tokens if appended else 0
+        if usage and uncached:
+            usage = replace(usage, input=max(usage.input - uncached, sum(usage.billable())))
+        complete, ended = reply.finished and not call.error, call.at + call.duration_s
+        return Answer(
+            call.at,
+            ended,
+            usage,
+            complete,
+            reply.tool,
+            reply.id,
+            reply.miss_reason,
+            reply.thinking > 0,
+        )
+
+    def _diagnose(self, plan: Plan, result: Result, *, edited: bool) -> None:
+        call, lookup, tokens = self.call, plan.lookup, result.after.tokens
+        head = round(lookup.prompt.head_tokens * tokens / lookup.prompt.tokens)
+        if head >= max(1, lookup.route.rules.min_tokens):
+            call.head, call.head_tokens = lookup.digests.system[:8].hex(), head
+        miss = call.miss = result.miss
+        if miss and worth_a_warning(miss, plan, tokens):
+            self._warn(miss, plan)
+        if edited and (miss is None or miss.cause == Cause.BELOW_MINIMUM):
+            # The edit lost too little of the cache to show, but it has cost the thinking.
+            is_ours = lookup.context.original is not None
+            call.miss = miss if is_ours else find_edit(lookup, self._engine.store) or miss
+
+    def _appender(self) -> Appender:
+        """What `append_only` would have made of this request."""
+        preparer, outgoing = self._preparer, self._outgoing
+        assert outgoing.plan
+        lookup = outgoing.plan.lookup
+        context = replace(lookup.context, simulated=True)
+        body, key = outgoing.given, reply_key(None)
+        return Appender(preparer.dialect, preparer.route, body, lookup.given, context, key)
+
+    def _remedies(self) -> Remedies:
+        settings, forms, body = self._engine.settings, forms_of(self._dialect), self._outgoing.given
+        takes = {Cause.SYSTEM_CHANGED: forms.takes_text, Cause.TOOLS_CHANGED: forms.takes_tools}
+        causes = () if settings.append_only else tuple(c for c in takes if takes[c](body))
+        return Remedies(bool(self.call.pingable) and not settings.keep_alive, causes)
+
+    def _warn(self, miss: Miss, plan: Plan) -> None:
+        call, least = self.call, plan.lookup.route.rules.min_tokens
+        self._engine.notices.warn(
+            (miss.cause, plan.lookup.site.key if miss.lost_tokens else (call.model, call.node)),
+            "Prompt cache miss on %s%s: %s%s",
+            call.model,
+            f" ({call.caller})" if call.caller else "",
+            miss,
+            "" if miss.lost_tokens else f" Its minimum is {least:,} tokens.",
+        )

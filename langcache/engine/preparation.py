@@ -1,0 +1,98 @@
+"""Turns the body that an SDK was given into the prompt that is to be planned."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
+
+from langcache import records
+from langcache.appending.appender import Appended, Appender
+from langcache.engine.engine import Engine
+from langcache.engine.io import IO
+from langcache.engine.requests import SdkRequest
+from langcache.engine.stages import ModelCall
+from langcache.planning.context import CallContext, Quote, Route
+from langcache.planning.lookup import look_up, quote
+from langcache.planning.planner import keys_for
+from langcache.planning.prompt import Prompt
+from langcache.providers.base import Dialect, Json
+from langcache.state.keys import reply_key
+
+
+class Prepared(NamedTuple):
+    """A request that is ready for its markers."""
+
+    body: Json
+    prompt: Prompt
+    context: CallContext
+    appended: Appended | None = None
+
+
+class Preparer(NamedTuple):
+    """What stays the same across the attempts of one request."""
+
+    engine: Engine
+    dialect: Dialect
+    route: Route
+    account: str
+    messages: Sequence[Any]
+    """LangChain's, for the records in their replies."""
+    io: IO
+
+    async def prepare(self, body: Json, context: CallContext) -> Prepared | None:
+        """Parse a body, rearranged if `append_only` is on. `None` if we cannot see its prompt."""
+        engine, dialect, route, _, messages, io = self
+        try:
+            prompt = await engine.parser.parse(dialect, route, context.origin, body, io)
+        except UnicodeEncodeError:  # a lone surrogate, for the SDK or the provider to judge
+            return None
+        if prompt is None:
+            return None
+        if route.keyed:
+            context = replace(context, shard=records.shard_in(messages))
+        prepared = Prepared(body, prompt, context)
+        if engine.settings.append_only and context.mode == "optimize":
+            return await self._appended(prepared)
+        return prepared
+
+    async def _appended(self, given: Prepared) -> Prepared:
+        engine, store, io = self.engine, self.engine.store, self.io
+        body, prompt, context, _ = given
+        material = engine.secret or self.account
+        key = reply_key(material or await io.call(store.shared_secret, store.ashared_secret))
+        appender = Appender(self.dialect, self.route, body, prompt, context, key)
+        if store.shared:
+            await io.call(store.load, store.aload, appender.keys())
+        now = engine.clock.now()
+        appended = appender.write(appender.choose(self.messages, store, engine.settings, now), now)
+        if appended.body is body:
+            return given._replace(appended=appended)
+        sent = await engine.parser.parse(
+            self.dialect, self.route, context.origin, appended.body, io
+        )
+        assert sent
+        context = replace(
+            context,
+            original=prompt,
+            kept_head=appended.kept_head,
+            unwritten_end=any(appended.tail),
+        )
+        sent = replace(sent, open_turn=appended.opens_turn)
+        return Prepared(appended.body, sent, context, appended)
+
+
+async def quote_request(
+    engine: Engine, request: SdkRequest, call: ModelCall, io: IO
+) -> Quote | None:
+    """Estimate a request's cost. It raises `CannotWarmError` for an illegal prewarm."""
+    dialect, route = engine.route(request, call.model)
+    if call.context.kind == "prewarm":
+        dialect.warming(request.body)
+    preparer = Preparer(engine, dialect, route, request.account, call.messages, io)
+    if (prepared := await preparer.prepare(request.body, call.context)) is None:
+        return None
+    store, (_, prompt, context, _) = engine.store, prepared
+    if store.shared:
+        await io.call(store.load, store.aload, keys_for(prompt, context, route))
+    lookup = look_up(prompt, context, route, engine.settings, store, engine.clock.now())
+    return quote(lookup, engine.settings)

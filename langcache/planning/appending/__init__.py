@@ -1,1 +1,0 @@
-"""Decides how `append_only` sends a changed system prompt or tool list."""

@@ -1,0 +1,58 @@
+"""What langcache adds to a reply's `response_metadata`. No call depends on getting it back."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+Metadata = Mapping[str, Any]
+
+APPENDED = "langcache_appended"
+APPENDED_FORMAT = 2
+SHARD = "langcache_shard"
+_LAYOUT = "langcache_layout"
+"""Version 0.2 recorded here how it had divided and ordered a prompt."""
+REPLIES = frozenset({"ai", "AIMessageChunk"})
+"""The types of LangChain message that hold a model's reply."""
+
+
+def replies_of(messages: Sequence[Any]) -> list[Metadata]:
+    """List the metadata of each reply in a history, the earliest first."""
+    return [each.response_metadata for each in messages if each.type in REPLIES]
+
+
+def appended_record(sealed: str, readings: Sequence[str], *, moved: bool) -> dict[str, Any]:
+    """Make the record of a request with `append_only`."""
+    record = {"format": APPENDED_FORMAT, "sealed": sealed, "clock": [*readings], "bound": moved}
+    return {APPENDED: {name: value for name, value in record.items() if value}}
+
+
+def sealed_in(metadata: Metadata) -> str | None:
+    """Read the sealed part of a reply's record of `append_only`, if it has today's format."""
+    record = metadata.get(APPENDED)
+    if not isinstance(record, dict) or record.get("format") != APPENDED_FORMAT:
+        return None
+    return sealed if isinstance(sealed := record.get("sealed"), str) else None
+
+
+def readings_in(replies: Iterable[Metadata]) -> Iterator[tuple[int, Any]]:
+    """Give the number of each turn that was sent with clock readings, and those, unchecked."""
+    for turn, metadata in enumerate(replies):
+        if isinstance(record := metadata.get(APPENDED), dict) and "clock" in record:
+            yield turn, record["clock"]
+
+
+def shard_in(messages: Sequence[Any]) -> int | None:
+    """Read which cache key the latest reply was sent with. `None` if it has lost its metadata."""
+    latest = (each.response_metadata for each in reversed(messages) if each.type in REPLIES)
+    if not (metadata := next(latest, None)):
+        return None
+    shard = metadata.get(SHARD)
+    return shard if type(shard) is int and shard > 0 else 0
+
+
+def binds_to_our_changes(messages: Sequence[Any]) -> bool:
+    """Whether a history's thinking may be bound to a request that langcache had rearranged.
+
+    A refusal of that thinking is then ours to repair, whatever the mode.
+    """
+    records = (each.get(key) for each in replies_of(messages) for key in (APPENDED, _LAYOUT))
+    return any(isinstance(record, dict) and record.get("bound") for record in records)
