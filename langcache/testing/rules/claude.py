@@ -43,19 +43,36 @@ class Claude:
         return 1_000_000 if large else 200_000
 
     @property
+    def thinks_by_default(self) -> bool:
+        return self.since(fable=(5, 0), opus=(5, 0), sonnet=(5, 0), haiku=(5, 5))
+
+    @property
+    def shares_thinking(self) -> bool:
+        """Whether every other Claude can read this model's thinking."""
+        return not self.since(fable=(5, 0), opus=(5, 0), sonnet=(5, 5), haiku=(5, 5))
+
+    @property
     def binds_thinking(self) -> bool:
-        """These models also think when the request says nothing of thinking."""
         return self.since(fable=(5, 1), opus=(5, 5), sonnet=(5, 5), haiku=(5, 5))
 
     @property
-    def checks_every_account(self) -> bool:
-        """Documented for Fable 5.2 and Sonnet 5.6, and assumed of all that came after."""
-        return self.since(fable=(5, 2), opus=(5, 6), sonnet=(5, 6), haiku=(5, 6))
+    def binds_account(self) -> bool:
+        return self.since(fable=(5, 2), opus=(5, 6), sonnet=(5, 5), haiku=(5, 5))
 
-    def takes_thinking(self, mode: str | None) -> bool:
-        if mode == "between_tools":
-            return self == Claude("sonnet", (5, 5))
-        return mode != "disabled" or not self.binds_thinking or self == Claude("haiku", (5, 5))
+    @property
+    def checks_every_account(self) -> bool:
+        """Documented for Mythos 5.1, Fable 5.2 and Sonnet 5.6, and assumed of all after them."""
+        later = self.since(fable=(5, 2), opus=(5, 6), sonnet=(5, 6), haiku=(5, 6))
+        return later or self == Claude("mythos", (5, 1))
+
+    def takes_thinking(self, mode: str) -> bool:
+        """https://platform.claude.com/docs/en/build-with-claude/thinking-troubleshooting"""
+        return {
+            "adaptive": self.since(fable=(5, 0), opus=(4, 6), sonnet=(4, 6), haiku=(5, 5)),
+            "enabled": not self.since(fable=(5, 0), opus=(4, 7), sonnet=(5, 0), haiku=(5, 5)),
+            "disabled": not self.since(fable=(5, 0), opus=(5, 5), sonnet=(5, 5), haiku=(5, 6)),
+            "between_tools": self == Claude("sonnet", (5, 5)),
+        }.get(mode, False)
 
     @property
     def takes_forced_tools(self) -> bool:

@@ -9,9 +9,10 @@ SECONDS = {"5m": 300.0, "30m": 1800.0, "1h": 3600.0, "12h": 43200.0}
 class Assumptions:
     """Rules that no vendor states. Each default is the reading that costs the caller more.
 
-    Some have no switch. Another vendor's cache fields are refused, and Claude drops thinking that
-    another model or cloud signed. A cache that promises no lifetime lasts 5 minutes on OpenAI (30
-    with "24h"), 3 on Gemini, 5 on Qwen, 2 hours on DeepSeek and a day on a self-hosted server.
+    Some have no switch. Another vendor's cache fields are refused. Claude's thinking is bound to
+    the order of tools and to white space, and that of Opus 5, Fable 5 or a later model is dropped
+    by every other. A cache that promises no lifetime lasts 5 minutes on OpenAI (30 with "24h"), 3
+    on Gemini, 5 on Qwen, 2 hours on DeepSeek and a day on a self-hosted server.
 
     Attributes:
         long_write_outlives_short_hit: Claude keeps a 1h write for an hour even if it was made on

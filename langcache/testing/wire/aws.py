@@ -34,6 +34,11 @@ class Bedrock(CloudMessages):
         found = re.search(r"/model/(.+)/", request.url)
         return unquote(found[1]) if found else ""
 
+    def betas(self, request: Exchange) -> set[str]:
+        """Bedrock takes them in the body, to which Anthropic's client moves the header."""
+        body = request.body.get("additionalModelRequestFields") or request.body
+        return set(body.get("anthropic_beta", ()))
+
     def minimum(self, model: str) -> int:
         return 4096 if claude(model) == Claude("opus", (4, 7)) else super().minimum(model)
 

@@ -59,6 +59,7 @@ class Converse(aws.Bedrock):
         return {
             "output": {"message": {"role": "assistant", "content": content}},
             "stopReason": messages.stop_reason(turn),
+            **_asked_for(turn),
             **_metadata(turn),
         }
 
@@ -72,7 +73,9 @@ class Converse(aws.Bedrock):
             for delta in _deltas(block):
                 yield aws.event("contentBlockDelta", {**place, "delta": delta})
             yield aws.event("contentBlockStop", place)
-        yield aws.event("messageStop", {"stopReason": messages.stop_reason(turn)})
+        yield aws.event(
+            "messageStop", {"stopReason": messages.stop_reason(turn), **_asked_for(turn)}
+        )
         yield aws.event("metadata", _metadata(turn))
 
 
@@ -162,6 +165,13 @@ def _deltas(block: Json) -> list[Json]:
         return [{"toolUse": {"input": piece}} for piece in pieces(dumps(block["input"]))]
     parts = [*({"text": p} for p in pieces(block["thinking"])), {"signature": block["signature"]}]
     return [{"reasoningContent": part} for part in parts]
+
+
+def _asked_for(turn: Turn) -> Json:
+    """Claude's own fields, such as `input_transformations`, come back only on request."""
+    paths = turn.request.body.get("additionalModelResponseFieldPaths") or ()
+    fields = {name: value for name, value in turn.extras.items() if f"/{name}" in paths}
+    return {"additionalModelResponseFields": fields} if fields else {}
 
 
 def _metadata(turn: Turn) -> Json:

@@ -18,7 +18,6 @@ FIELDS = {
     *beta.MessageCreateParamsBase.__annotations__,
     *("stream", "temperature", "top_k", "top_p", "output_format"),
 }
-BINDING_BETA = "thinking-binding-controls-2026-08-01"
 ERROR_TYPES = {
     401: "authentication_error",
     402: "billing_error",
@@ -47,9 +46,7 @@ class Messages(Endpoint):
         if "/count_tokens" not in request.url:
             return None
         body = {**request.body, "max_tokens": 10**6}
-        prompt = read_messages(
-            body, request.model, self.provider, self.assume, _betas(request, body)
-        )
+        prompt = read_messages(body, request.model, self.provider, self.assume, self.betas(request))
         return {"input_tokens": prompt.tokens}
 
     def messages_body(self, request: Exchange) -> Json:
@@ -59,14 +56,11 @@ class Messages(Endpoint):
         body = self.messages_body(request)
         for name in body.keys() - self.fields:
             raise extra_input(name)
-        betas = _betas(request, body)
-        reports = BINDING_BETA in betas
-        if "block_binding" in (body.get("thinking") or {}) and not reports:
-            raise extra_input("thinking.block_binding")
-        prompt = read_messages(body, request.model, self.provider, self.assume, betas)
-        if not reports:
-            prompt.notes.pop("transformations", None)
-        return prompt
+        return read_messages(body, request.model, self.provider, self.assume, self.betas(request))
+
+    def betas(self, request: Exchange) -> set[str]:
+        named = request.headers.get("anthropic-beta", "").split(",")
+        return {name.strip() for name in (*named, *request.body.get("anthropic_beta", ()))}
 
     def minimum(self, model: str) -> int:
         return claude.claude(model).minimum
@@ -173,11 +167,6 @@ class CloudMessages(Messages):
         if prompt.max_tokens == 0:
             raise ApiError("max_tokens: Input should be greater than or equal to 1")
         return prompt
-
-
-def _betas(request: Exchange, body: Json) -> set[str]:
-    named = [*request.headers.get("anthropic-beta", "").split(","), *body.get("anthropic_beta", ())]
-    return {name.strip() for name in named}
 
 
 def content(turn: Turn) -> Iterator[Json]:

@@ -29,10 +29,10 @@ def read_messages(
     _check_tool_pairs([block for block in blocks if block.kind != "effort"])
     mark_last(blocks, body.get("cache_control"))
     choice, output = body.get("tool_choice") or {}, body.get("output_config") or {}
-    mode = (body.get("thinking") or {}).get("type")
+    mode = _thinking_mode(body, model)
     prompt = Prompt(model, scope, _visible(blocks), stream=bool(body.get("stream")))
     prompt.max_tokens, prompt.tools = body["max_tokens"], list(tools.offered)
-    prompt.thinks = _thinking_mode(body, model) != "disabled"
+    prompt.thinks = mode != "disabled"
     if mode == "between_tools":  # only the notes between tool calls come back as thinking
         prompt.thinks = bool(tools.defined)
     prompt.schema = (output.get("format") or body.get("output_format") or {}).get("schema")
@@ -40,7 +40,10 @@ def read_messages(
         schemas = {name: tool.get("input_schema", {}) for name, tool in tools.offered.items()}
         prompt.forced_tool = forced_tool(schemas, choice.get("name"))
     _check_options(prompt, mode)
-    _check_thinking(prompt, body.get("thinking") or {}, assume)
+    if mode == "enabled":
+        _check_budget(prompt, body["thinking"]["budget_tokens"], assume)
+    _check_binding(prompt, body.get("thinking") or {}, assume, betas)
+    thinking.strip_old(prompt)
     _clear(prompt)
     prompt.settings = _settings(body, prompt, assume)
     if not any(block.kind == "tool" for block in blocks):  # the first tool changes the opening
@@ -53,8 +56,11 @@ def extra_input(path: str) -> ApiError:
 
 
 def _thinking_mode(body: Json, model: str) -> str:
-    default = "adaptive" if claude(model).binds_thinking else "disabled"
-    return str((body.get("thinking") or {}).get("type", default))
+    if body.get("thinking") is None:
+        return "adaptive" if claude(model).thinks_by_default else "disabled"
+    if "type" not in body["thinking"]:
+        raise ApiError("thinking.type: Field required")
+    return str(body["thinking"]["type"])
 
 
 def _blocks(body: Json, tools: ToolSet) -> Iterator[Block]:
@@ -116,7 +122,7 @@ def _block(part: Json, section: str, role: str, path: str, message: int) -> Bloc
     elif kind == "tool_result":
         text, label = _result_text(part, path), part["tool_use_id"]
     elif kind in thinking.THINKING:
-        text, label = part.get("thinking", ""), part["signature" if kind == "thinking" else "data"]
+        text, label = part.get("thinking", ""), _signature(part, path)
     else:
         text = _other_text(part)
     from_code = (part.get("caller") or {}).get("type", "").startswith("code_execution")
@@ -126,6 +132,13 @@ def _block(part: Json, section: str, role: str, path: str, message: int) -> Bloc
         raise extra_input(f"{path}.text.citations.0.cache_control")
     bound = part["name"] + canonical(part["input"]) if kind == "tool_use" else None
     return Block(section, role, kind, text, path, ttl, label, message, bound)
+
+
+def _signature(part: Json, path: str) -> str:
+    field = "signature" if part["type"] == "thinking" else "data"
+    if part.get(field) is None:
+        raise ApiError(f"{path}.{part['type']}.{field}: Field required")
+    return str(part[field])
 
 
 def _other_text(part: Json) -> str:
@@ -227,7 +240,7 @@ def _check_tool_pairs(blocks: list[Block]) -> None:
         )
 
 
-def _check_options(prompt: Prompt, thinking_mode: str | None) -> None:
+def _check_options(prompt: Prompt, thinking_mode: str) -> None:
     model = claude(prompt.model)
     if prompt.max_tokens is None or prompt.max_tokens < 0:
         raise ApiError("max_tokens: Input should be greater than or equal to 0")
@@ -244,29 +257,41 @@ def _check_options(prompt: Prompt, thinking_mode: str | None) -> None:
         raise ApiError("Thinking may not be enabled when tool_choice forces tool use.")
     if prompt.forced_tool and not model.takes_forced_tools:
         raise ApiError('tool_choice: type "tool" and "any" are not supported for this model.')
-    if not model.takes_thinking(thinking_mode):
-        raise ApiError(f'"thinking.type.{thinking_mode}" is not supported for this model.')
+    if model.takes_thinking(thinking_mode):
+        return
+    if thinking_mode == "adaptive":
+        raise ApiError("adaptive thinking is not supported on this model")
+    raise ApiError(f'"thinking.type.{thinking_mode}" is not supported for this model.')
 
 
-def _check_thinking(prompt: Prompt, config: Json, assume: Assumptions) -> None:
-    if config.get("type") == "enabled":
-        if config["budget_tokens"] >= (prompt.max_tokens or 0):
-            raise ApiError("`max_tokens` must be greater than `thinking.budget_tokens`.")
-        kinds = {block.kind for block in prompt.blocks[thinking.turn_start(prompt.blocks) :]}
-        lacking = "tool_use" in kinds and kinds.isdisjoint(thinking.THINKING)
-        if lacking and not assume.tool_turn_may_lack_thinking:
-            raise ApiError(
-                "messages: Expected `thinking` or `redacted_thinking`, but found `tool_use`. When "
-                "`thinking` is enabled, a final `assistant` message must start with thinking."
-            )
+def _check_budget(prompt: Prompt, budget: int, assume: Assumptions) -> None:
+    if budget >= (prompt.max_tokens or 0):
+        raise ApiError("`max_tokens` must be greater than `thinking.budget_tokens`.")
+    kinds = {block.kind for block in prompt.blocks[thinking.turn_start(prompt.blocks) :]}
+    lacking = "tool_use" in kinds and kinds.isdisjoint(thinking.THINKING)
+    if lacking and not assume.tool_turn_may_lack_thinking:
+        raise ApiError(
+            "messages: Expected `thinking` or `redacted_thinking`, but found `tool_use`. When "
+            "`thinking` is enabled, a final `assistant` message must start with thinking."
+        )
+
+
+def _check_binding(
+    prompt: Prompt, config: Json, assume: Assumptions, betas: Collection[str]
+) -> None:
+    has_beta = thinking.BINDING_BETA in betas
+    if "block_binding" in config and not (has_beta and config["type"] in ("adaptive", "enabled")):
+        raise extra_input(f"thinking.{config['type']}.block_binding")
+    behavior = (config.get("block_binding") or {}).get("prefix_mismatch_behavior")
+    if behavior not in (None, "error", "drop_block"):
+        raise ApiError("prefix_mismatch_behavior: Input should be 'error' or 'drop_block'")
+    enforced = assume.enforces_bound_thinking or claude(prompt.model).checks_every_account
+    noticed = []
     if not assume.any_signature_is_valid:
-        behavior = (config.get("block_binding") or {}).get("prefix_mismatch_behavior")
-        if behavior not in (None, "error", "drop_block"):
-            raise ApiError("prefix_mismatch_behavior: Input should be 'error' or 'drop_block'")
-        enforced = assume.enforces_bound_thinking or claude(prompt.model).checks_every_account
-        default = "error" if enforced else "allow"
-        prompt.notes["transformations"] = thinking.verify(prompt, behavior or default)
-    thinking.strip_old(prompt)
+        behavior = behavior or ("error" if enforced else "allow")
+        noticed = thinking.verify(prompt, behavior, has_beta=has_beta)
+    if has_beta:
+        prompt.notes["transformations"] = noticed
 
 
 def _settings(body: Json, prompt: Prompt, assume: Assumptions) -> dict[str, Json]:
