@@ -70,13 +70,19 @@ def test_the_lifetime_runs_from_the_start_of_the_last_request():
     assert reads == [0, 1000, 1000, 0]
 
 
-@pytest.mark.parametrize(("lenient", "read"), [(False, 0), (True, 1100)])
-def test_a_long_write_on_a_short_hit_lives_five_minutes(lenient, read):
-    fake = FakeProvider(assume=Assumptions(long_write_outlives_short_hit=lenient))
+def test_a_short_hit_does_not_count_if_a_later_long_marker_misses(fake):
+    bill(fake, user(text(1000, ttl="1h"), text(500, ttl="5m")))
+    assert bill(fake, user(text(1000), text(500), text(100, ttl="1h"))) == (1000, 600)
+    assert fake.requests[-1].long_write_tokens == 600
+    fake.clock.advance(3000)
+    assert bill(fake, user(text(1000), text(500), text(100, ttl="1h"))) == (1600, 0)
+
+
+def test_a_long_marker_on_a_short_entry_reads_it_and_renews_it_for_five_minutes(fake):
     bill(fake, user(text(1000, ttl="5m")))
-    assert bill(fake, user(text(1000), text(100, ttl="1h"))) == (1000, 100)
+    assert bill(fake, user(text(1000, ttl="1h"))) == (1000, 0)
     fake.clock.advance(301)
-    assert bill(fake, user(text(1000), text(100, ttl="1h")))[0] == read
+    assert bill(fake, user(text(1000, ttl="1h"))) == (0, 1000)
 
 
 @pytest.mark.parametrize(("lenient", "read"), [(False, 0), (True, 1000)])

@@ -9,7 +9,7 @@ from itertools import pairwise
 from langcache.testing.billing import Usage
 from langcache.testing.exchange import ApiError
 from langcache.testing.prompt import Block, Prompt
-from langcache.testing.rules.store import SECONDS, Assumptions, Moment, Store
+from langcache.testing.rules.store import SECONDS, Assumptions, Moment, Store, longest_lasting
 
 MAX_MARKERS = 4
 LOOKBACK = 20
@@ -140,19 +140,18 @@ def use_cache(
         return Usage(prompt.tokens)
     lives = {index: SECONDS[prompt.blocks[index].ttl or "5m"] for index in markers}
     reached = {i for m in markers for i in lookback(prompt.blocks, m, merge_runs=merge_runs)}
-    hit = max((i for i in reached if store.get(prompt.digests[i], at.start)), default=-1)
-    longest = SECONDS["1h"]
-    if hit >= 0 and (entry := store.get(prompt.digests[hit], at.start)):
+    live = store.find(prompt.digests, reached, at.start)
+    last_long = max((m for m in markers if lives[m] == SECONDS["1h"]), default=-1)
+    hit = max(live, default=-1)
+    if hit < last_long:  # a 1h marker missed, so no 5m entry before it counts
+        hit = longest_lasting(live, SECONDS["1h"])
+    if entry := live.get(hit):
         if not assume.short_read_keeps_long_life:
             entry.ttl = min(entry.ttl, next(lives[m] for m in markers if m >= hit))
         entry.expires = at.start + entry.ttl
-        if not assume.long_write_outlives_short_hit:
-            longest = entry.ttl
     for index in markers:
-        if index > hit:
-            store.put(prompt.digests[index], at.start, at.begun, min(lives[index], longest))
-        elif index < hit and assume.markers_behind_hit_are_kept:
+        if index > hit or (index < hit and assume.markers_behind_hit_are_kept):
             store.put(prompt.digests[index], at.start, at.begun, lives[index])
     read = prompt.ends[hit] if hit >= 0 else 0
-    long_end = max([read, *(prompt.ends[m] for m in markers if lives[m] == SECONDS["1h"])])
+    long_end = prompt.ends[last_long] if last_long > hit else read
     return Usage(prompt.tokens, read, prompt.ends[markers[-1]] - read, long_end - read, "1h")

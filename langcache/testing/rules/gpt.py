@@ -10,7 +10,7 @@ from langcache.testing.billing import Usage
 from langcache.testing.exchange import ApiError, Json
 from langcache.testing.prompt import Block, Prompt, fingerprint
 from langcache.testing.rules.prefix import common_prefix
-from langcache.testing.rules.store import SECONDS, Assumptions, Moment, Store
+from langcache.testing.rules.store import SECONDS, Assumptions, Moment, Store, longest_lasting
 
 MINIMUM = 1024
 MAX_WRITES = 4
@@ -49,7 +49,10 @@ def check_controls(body: Json, prompt: Prompt, *, responses: bool) -> None:
         return
     if retention and options:
         raise _invalid("prompt_cache_retention", "it cannot be sent with prompt_cache_options")
-    options = options or {}
+    _check_options(options or {}, prompt, responses=responses)
+
+
+def _check_options(options: Json, prompt: Prompt, *, responses: bool) -> None:
     known = {"mode", "ttl", *(("prewarm", "comparison_response_id") if responses else ())}
     for name in options.keys() - known:
         raise unknown_parameter(f"prompt_cache_options.{name}")
@@ -81,9 +84,9 @@ def use_breakpoints(
         lookups.update(ends[-21:], ends[:1] if prompt.blocks[ends[0]].section == "system" else ())
         writes[ends[-1]] = max(writes.get(ends[-1], 0), SECONDS[options.get("ttl") or "30m"])
     writes = {index: ttl for index, ttl in writes.items() if prompt.ends[index] >= MINIMUM}
-    live = {i: entry for i in lookups if (entry := store.get(prompt.digests[i], at.start))}
+    live = store.find(prompt.digests, lookups, at.start)
     last_long = max((i for i, ttl in writes.items() if ttl == SECONDS["12h"]), default=-1)
-    long_hit = max((i for i, entry in live.items() if entry.ttl == SECONDS["12h"]), default=-1)
+    long_hit = longest_lasting(live, SECONDS["12h"])
     hit = long_hit if last_long > long_hit else max(live, default=-1)
     if hit >= 0:
         live[hit].expires = max(live[hit].expires, at.start + SECONDS["30m"])

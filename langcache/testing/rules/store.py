@@ -1,5 +1,6 @@
 """The entries that a provider holds, and the readings taken where its documents are silent."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 SECONDS = {"5m": 300.0, "30m": 1800.0, "1h": 3600.0, "12h": 43200.0}
@@ -15,8 +16,6 @@ class Assumptions:
     on Gemini, 5 on Qwen, 2 hours on DeepSeek and a day on a self-hosted server.
 
     Attributes:
-        long_write_outlives_short_hit: Claude keeps a 1h write for an hour even if it was made on
-            top of a 5m hit.
         short_read_keeps_long_life: A read through a 5m marker renews a 1h entry for an hour.
         markers_behind_hit_are_kept: Markers inside the part that was read get their entries
             renewed, or made, for nothing.
@@ -32,7 +31,6 @@ class Assumptions:
         openrouter_upstreams: How many hosts, each with its own cache, serve Claude on OpenRouter.
     """
 
-    long_write_outlives_short_hit: bool = False
     short_read_keeps_long_life: bool = False
     markers_behind_hit_are_kept: bool = False
     thinking_change_keeps_system: bool = False
@@ -61,6 +59,11 @@ class Entry:
     ttl: float
 
 
+def longest_lasting(live: dict[int, Entry], ttl: float) -> int:
+    """The last block whose entry has this lifetime, or -1."""
+    return max((index for index, entry in live.items() if entry.ttl == ttl), default=-1)
+
+
 class Store:
     """Entries by the hash of their prefix."""
 
@@ -71,6 +74,10 @@ class Store:
     def get(self, digest: bytes, now: float) -> Entry | None:
         entry = self._entries.get(digest)
         return entry if entry and entry.ready <= now <= entry.expires else None
+
+    def find(self, digests: list[bytes], indices: Iterable[int], now: float) -> dict[int, Entry]:
+        """The entries that can be read at these blocks of a prompt."""
+        return {i: entry for i in indices if (entry := self.get(digests[i], now))}
 
     def put(self, digest: bytes, now: float, ready: float, ttl: float) -> None:
         entry = self._entries.get(digest)
