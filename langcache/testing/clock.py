@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import heapq
 import itertools
 import sys
@@ -17,6 +18,7 @@ from langcache.clock import Timer
 START = datetime(2027, 1, 12, 12, tzinfo=UTC).timestamp()  # a Tuesday, off-peak at every vendor
 PATIENCE = 1.0  # real seconds that a sleeper waits for busy threads and tasks to join it
 GLANCE = 0.0003 if sys.platform == "linux" else 0.01  # only Linux shows who waits for a core
+_collector_switch = threading.RLock()
 
 
 @dataclass(eq=False)
@@ -171,7 +173,16 @@ def _other_threads_rest() -> bool:
 
 
 def _positions() -> dict[int, tuple[object, int]]:
-    frames = sys._current_frames()
+    # Python 3.11 can collect inside this call while it holds the lock on its list of threads.
+    # A finaliser that starts a thread would then wait for ever.
+    with _collector_switch:
+        collecting = gc.isenabled()
+        gc.disable()
+        try:
+            frames = sys._current_frames()
+        finally:
+            if collecting:
+                gc.enable()
     del frames[threading.get_ident()]
     return {thread: (frame, frame.f_lasti) for thread, frame in frames.items()}
 

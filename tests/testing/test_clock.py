@@ -1,6 +1,8 @@
 """The virtual clock."""
 
 import asyncio
+import gc
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -65,3 +67,14 @@ async def test_a_cancelled_sleep_moves_no_time(clock):
     long.cancel()
     await asyncio.gather(long, return_exceptions=True)
     assert clock.now() == 1
+
+
+def test_no_collection_can_start_while_a_sleeper_lists_the_threads(clock, monkeypatch):
+    """On Python 3.11, a finaliser that started a thread there would hang the process."""
+    frames, collecting, done = sys._current_frames, set(), threading.Event()
+    monkeypatch.setattr(sys, "_current_frames", lambda: collecting.add(gc.isenabled()) or frames())
+    threading.Thread(target=done.wait, daemon=True).start()
+    clock.sleep(1)
+    done.set()
+    assert collecting == {False}
+    assert gc.isenabled()
