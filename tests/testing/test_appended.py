@@ -190,6 +190,21 @@ def test_gpt_keeps_its_cache(fake, items, body, offered):
     assert fake.requests[1].tools == list(offered)
 
 
+def test_an_older_gpt_takes_additional_tools(fake):
+    gpt(fake, ADDITIONAL, model="gpt-5")
+    assert fake.requests[0].tools == list("fgh")
+
+
+def test_a_hosted_tool_search_has_no_call_id_and_offers_what_it_found(fake):
+    hosted, tool = (
+        {"call_id": None, "execution": "server"},
+        {**function("h"), "defer_loading": True},
+    )
+    call = {"type": "tool_search_call", "arguments": {}, **hosted}
+    gpt(fake, call, {"type": "tool_search_output", "tools": [tool], **hosted}, tools=[tool])
+    assert fake.requests[0].tools == ["h"]
+
+
 def test_updates_last_in_a_stored_history(fake):
     response = gpt(fake, ADDITIONAL, HIGH)
     later = gpt(fake, previous_response_id=response["id"])
@@ -208,6 +223,8 @@ def test_updates_last_in_a_stored_history(fake):
         ([{**ADDITIONAL, "role": "user"}], {}, "only 'developer'"),
         ([{**ADDITIONAL, "prompt_cache_breakpoint": {"mode": "explicit"}}], {}, "Unknown"),
         ([], {"tool_choice": allow("h")}, "not found"),
+        ([ADDITIONAL], {"model": "gpt-5", "tool_choice": allow("h")}, "not found"),
+        ([ADDITIONAL], {"model": "gpt-5.4", "tool_choice": function("h")}, "not found"),
     ],
 )
 def test_gpts_refusals(fake, items, body, error):
@@ -220,3 +237,7 @@ def test_chat_completions_narrows_its_tools(fake):
     response = post(fake, "chat", model="gpt-5.2", messages=[ASK], tools=[f, g], tool_choice=choice)
     assert response["choices"][0]["message"]["tool_calls"][0]["function"]["name"] == "g"
     assert fake.requests[0].tools == ["g"]
+    post(
+        fake, "openrouter", model="openai/gpt-5.2", messages=[ASK], tools=[f, g], tool_choice=choice
+    )
+    assert fake.requests[1].tools == ["f", "g"]

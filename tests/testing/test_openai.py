@@ -140,3 +140,22 @@ def test_newer_models_never_cache_top_level_instructions(fake, model, read):
     for _ in range(2):
         post(fake, "responses", model=model, instructions=words(3000), input=words(2000))
     assert (fake.requests[-1].input_tokens, counts(fake)) == (5000, (read, 0))
+
+
+@pytest.mark.parametrize(
+    ("following", "accepted"),
+    [
+        (lambda message: [message], True),
+        (lambda message: [{**message, "id": None}], True),
+        (lambda message: [{"role": "assistant", "content": "Rewritten."}], False),
+        (lambda message: [{"type": "message", **user(part(1))}], False),
+        (lambda message: [], False),
+    ],
+)
+def test_reasoning_needs_the_item_that_followed_it(fake, following, accepted):
+    thought, message = send(fake, part(1), reasoning={"effort": "low"})["output"]
+    post(
+        fake, "responses", model="gpt-5.6-sol", input=[user(part(1)), thought, *following(message)]
+    )
+    error = fake.requests[-1].error
+    assert error is None if accepted else "without its required following item" in error

@@ -42,6 +42,11 @@ class OpenRouter(Compatible):
     def arrivals(self) -> "itertools.count[int]":
         return itertools.count()
 
+    def honoured(self, body: Json) -> Json:
+        choice = body.get("tool_choice")
+        narrows = isinstance(choice, dict) and choice.get("type") == "allowed_tools"
+        return without(body, "tool_choice") if narrows else body
+
     def marker(self, part: Json, path: str, body: Json) -> str | None:
         model = body["model"]
         if "prompt_cache_breakpoint" in part:

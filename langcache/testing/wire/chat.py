@@ -21,7 +21,7 @@ class Chat(openai.OpenAIStyle):
     max_call_id = 40
 
     def read(self, request: Exchange) -> Prompt:
-        body = request.body
+        body = self.honoured(request.body)
         self.check_fields(body)
         if body.get("stream_options") and not body.get("stream"):
             raise ApiError("'stream_options' is only allowed when 'stream' is enabled.")
@@ -48,6 +48,10 @@ class Chat(openai.OpenAIStyle):
             raise ApiError("Invalid 'max_completion_tokens': expected a value >= 1.")
         self.adapt(request, prompt)
         return prompt
+
+    def honoured(self, body: Json) -> Json:
+        """The request without what this vendor silently ignores."""
+        return body
 
     def adapt(self, request: Exchange, prompt: Prompt) -> None:
         """Apply the vendor's own checks and settings."""

@@ -1,6 +1,6 @@
 """OpenAI's ways to change tools and effort that leave the cached prefix alone."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 
 import msgspec
 
@@ -14,7 +14,7 @@ UPDATES = ("additional_tools", "configuration_update")
 def update_block(item: Json, path: str, body: Json) -> Block:
     """Check one of `UPDATES`. Its block keeps the item as JSON, so a stored history has it too."""
     kind, model = item["type"], body["model"]
-    if gpt.version(model) < ((5, 4) if kind == "additional_tools" else (6, 0)):
+    if kind == "configuration_update" and gpt.version(model) < (6, 0):
         raise ApiError(f"'{kind}' is not supported on this model.", param=path)
     if kind == "additional_tools" and item["role"] != "developer":
         raise ApiError(f"Invalid '{path}.role': only 'developer' is supported.", param=path)
@@ -40,18 +40,31 @@ class Configuration:
         self.offered: dict[str, Json] = {}
         self._defined: dict[str, Json] = {}
         self._define(body.get("tools") or ())
+        declared = set(self._defined)
         for index, block in enumerate(blocks):
             if block.kind == "additional_tools":
                 self._define(msgspec.json.decode(block.text)["tools"])
+            elif block.kind == "tool_search_output":
+                found = msgspec.json.decode(block.text)["tools"]
+                self._define(without(tool, "defer_loading") for tool in found)
             elif block.kind == "configuration_update":
                 if index and blocks[index - 1].kind == block.kind:
                     message = "Two 'configuration_update' items cannot be adjacent."
                     raise ApiError(message, param=block.path)
                 self._update(msgspec.json.decode(block.text), block.path)
-        choice = body.get("tool_choice")
-        if isinstance(choice, dict) and choice.get("type") == "allowed_tools":
+        if isinstance(choice := body.get("tool_choice"), dict):
+            # Before GPT-5.6, a choice cannot name a tool that was appended.
+            self._choose(
+                choice, self._defined if gpt.version(body["model"]) >= (5, 6) else declared
+            )
+
+    def _choose(self, choice: Json, names: Container[str]) -> None:
+        tools = {name: tool for name, tool in self.offered.items() if name in names}
+        if choice.get("type") == "allowed_tools":
             allowed = map(_name, choice.get("allowed_tools", choice)["tools"])
-            self.offered = {name: _find(self.offered, name, "tool_choice") for name in allowed}
+            self.offered = {name: _find(tools, name, "tool_choice") for name in allowed}
+        elif choice.get("type") == "function":
+            _find(tools, _name(choice), "tool_choice")
 
     def _define(self, tools: Iterable[Json]) -> None:
         for tool in tools:

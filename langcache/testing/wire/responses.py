@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
+from itertools import pairwise
 
 from cachetools import LRUCache
 from openai.types.responses.response_create_params import ResponseCreateParamsBase
@@ -46,9 +47,9 @@ class Responses(openai.OpenAIStyle):
             blocks.append(Block("system", "developer", "instructions", instructions))
         blocks += self._history(body.get("previous_response_id"))
         items = body["input"]
-        self._add(
-            blocks, [{"role": "user", "content": items}] if isinstance(items, str) else items, body
-        )
+        items = [{"role": "user", "content": items}] if isinstance(items, str) else items
+        self._add(blocks, items, body)
+        _check_reasoning_is_followed(items)
         _check_tool_pairs(blocks)
         text, effort = body.get("text") or {}, (body.get("reasoning") or {}).get("effort")
         current = Configuration(body, blocks, effort)
@@ -81,11 +82,11 @@ class Responses(openai.OpenAIStyle):
     def _add(self, blocks: list[Block], items: list[Json], body: Json) -> None:
         for index, item in enumerate(items):
             parts = self._item_blocks(item, f"input[{index}]", body)
-            openai.add_message(blocks, parts, len(blocks), item.get("call_id", ""))
+            openai.add_message(blocks, parts, len(blocks), item.get("call_id") or "")
 
     def _item_blocks(self, item: Json, path: str, body: Json) -> list[Block]:
         self.check_unmarked(item, path)
-        self.check_call_id(item.get("call_id", ""), f"{path}.call_id")
+        self.check_call_id(item.get("call_id") or "", f"{path}.call_id")
         match item.get("type", "message"):
             case "message":
                 self._check_part_types(item["content"], item["role"], f"{path}.content")
@@ -224,6 +225,24 @@ def _prewarms(body: Json) -> bool:
 
 def _size(blocks: list[Block]) -> int:
     return sum(len(block.text) + 200 for block in blocks)
+
+
+def _check_reasoning_is_followed(items: list[Json]) -> None:
+    """Reasoning with an id needs the output that it led to, which may have lost its own id.
+
+    Recorded: an assistant message with neither a type nor an id does not pass for that output.
+    """
+    for item, after in pairwise([*items, {}]):
+        if item.get("type") != "reasoning" or not item.get("id"):
+            continue
+        kind = after.get("type", "")
+        by_model = after.get("role", "assistant") == "assistant" and not kind.endswith("_output")
+        if not (by_model and (kind or after.get("id"))) or kind in UPDATES:
+            raise ApiError(
+                f"Item '{item['id']}' of type 'reasoning' was provided without its required "
+                "following item.",
+                param="input",
+            )
 
 
 def _check_tool_pairs(blocks: list[Block]) -> None:
