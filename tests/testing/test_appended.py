@@ -79,6 +79,12 @@ def test_each_form_needs_its_beta(fake, form):
         ([ASK, system(text(1))], {"model": "claude-sonnet-5"}, "not supported"),
         ([ASK, LOW], {"model": "claude-fable-5"}, "per-turn effort"),
         ([ASK, LOW], {"thinking": {"type": "between_tools"}}, "cannot change"),
+        (
+            [ASK, LOW],
+            {"model": "claude-haiku-5-5", "thinking": {"type": "disabled"}},
+            "cannot change",
+        ),
+        ([ASK], {"tools": TOOLS[1:]}, "at least one tool"),
         ([ASK, system(text(1)), ASK], {}, "must follow"),
         ([ASK, ANSWER, LOW, system(text(1)), ASK], {}, "must follow"),
         ([ASK, system()], {}, "needs content"),
@@ -124,11 +130,23 @@ def test_converse_changes_tools(fake, betas, offered):
     post(
         fake,
         f"{BEDROCK}/converse",
-        messages=[user({"text": "Hi"}), system(*changes)],
+        messages=[
+            user({"text": "Hi"}),
+            system(*changes),
+            assistant({"text": "Yes"}),
+            user({"text": "Go"}),
+        ],
         toolConfig={"tools": tools},
         additionalModelRequestFields={"anthropic_beta": betas},
     )
     assert (None if fake.refusals else fake.requests[0].tools) == offered
+
+
+def test_converse_cannot_end_with_a_system_message(fake):
+    response = post(
+        fake, f"{BEDROCK}/converse", messages=[user({"text": "Hi"}), system({"text": "Be brief."})]
+    )
+    assert "must end with a user" in response["message"]
 
 
 def test_langchains_own_tool_changes_are_accepted(fake):

@@ -147,6 +147,19 @@ def test_refusals(fake, messages, body, error):
     assert (len(fake.refusals), fake.cost_usd) == (1, 0)
 
 
+def test_white_space_may_stand_beside_a_tool_call(fake):
+    space = {"type": "text", "text": " "}
+    assert "content" in send(fake, user(text(1)), assistant(space, CALL), user(RESULT))
+
+
+def test_only_tool_results_may_follow_an_open_server_call(fake):
+    code = {"type": "server_tool_use", "id": "s", "name": "code_execution", "input": {}}
+    done = {"type": "code_execution_tool_result", "tool_use_id": "s", "content": {}}
+    history = [user(text(1)), assistant(code, CALL)]
+    assert "content" in send(fake, *history, user(RESULT), assistant(done), user(text(1)))
+    assert "without a corresponding" in str(send(fake, *history, user(RESULT, text(1))))
+
+
 def test_a_warming_request_has_no_output_and_takes_no_scripted_reply(fake):
     fake.script("Kept")
     assert send(fake, user(text(1000, ttl="5m")), max_tokens=0)["content"] == []

@@ -150,3 +150,25 @@ def test_a_self_hosted_server_may_keep_its_cached_tokens_to_itself():
     replies = [model.invoke(words(100)) for _ in range(2)]
     assert (reads(fake), fake.cost_usd) == ([0, 96], 0)
     assert "cache_read" not in replies[1].usage_metadata["input_token_details"]
+
+
+@pytest.mark.parametrize(
+    ("model", "fields"),
+    [
+        ("us.amazon.nova-lite-v1:0", {"inferenceConfig": {"topK": 20}}),
+        ("qwen.qwen3-32b-v1:0", {"reasoning_config": "high"}),
+        ("openai.gpt-oss-120b-1:0", {"reasoning_effort": "low"}),
+    ],
+)
+def test_converse_takes_other_makers_fields_and_unsigned_reasoning(fake, model, fields):
+    thought = {"reasoningContent": {"reasoningText": {"text": "Hm."}}}
+    ask = user({"text": "Hi"})
+    messages = [ask, {"role": "assistant", "content": [thought, {"text": "Yes?"}]}, ask]
+    for name in model, "us.anthropic.claude-sonnet-5-5":
+        post(
+            fake,
+            f"https://b/model/{name}/converse",
+            messages=messages,
+            additionalModelRequestFields=fields,
+        )
+    assert [sent.status for sent in fake.requests] == [200, 400]

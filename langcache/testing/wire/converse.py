@@ -29,22 +29,9 @@ class Converse(aws.Bedrock):
             )
         if "claude" not in model and holds(config if "nova" in model else body, "cachePoint"):
             raise ApiError("Malformed input request: extraneous key [cachePoint] is not permitted")
-        translated = {
-            "max_tokens": (body.get("inferenceConfig") or {}).get("maxTokens", 64_000),
-            "tools": _marked(config.get("tools", []), _tool, model),
-            "system": _marked(body.get("system") or [], _block, model),
-            "messages": [
-                {"role": message["role"], "content": _marked(message["content"], _block, model)}
-                for message in body["messages"]
-            ],
-            **(body.get("additionalModelRequestFields") or {}),
-        }
-        for kind, choice in (config.get("toolChoice") or {}).items():
-            translated["tool_choice"] = {"type": kind, **choice}
-        if text_format := (body.get("outputConfig") or {}).get("textFormat"):
-            schema = json.loads(text_format["structure"]["jsonSchema"]["schema"])
-            translated["output_format"] = {"schema": schema}
-        return translated if "claude" in model else without(translated, "reasoningConfig")
+        if body["messages"] and body["messages"][-1]["role"] == "system":
+            raise ApiError("A conversation must end with a user message.")
+        return _translated(body, model)
 
     def read(self, request: Exchange) -> Prompt:
         prompt = super().read(request)
@@ -77,6 +64,27 @@ class Converse(aws.Bedrock):
             "messageStop", {"stopReason": messages.stop_reason(turn), **_asked_for(turn)}
         )
         yield aws.event("metadata", _metadata(turn))
+
+
+def _translated(body: Json, model: str) -> Json:
+    config = body.get("toolConfig") or {}
+    translated = {
+        "max_tokens": (body.get("inferenceConfig") or {}).get("maxTokens", 64_000),
+        "tools": _marked(config.get("tools", []), _tool, model),
+        "system": _marked(body.get("system") or [], _block, model),
+        "messages": [
+            {"role": message["role"], "content": _marked(message["content"], _block, model)}
+            for message in body["messages"]
+        ],
+    }
+    if "claude" in model:  # other makers' fields, such as `reasoning_effort`, are their own
+        translated |= body.get("additionalModelRequestFields") or {}
+    for kind, choice in (config.get("toolChoice") or {}).items():
+        translated["tool_choice"] = {"type": kind, **choice}
+    if text_format := (body.get("outputConfig") or {}).get("textFormat"):
+        schema = json.loads(text_format["structure"]["jsonSchema"]["schema"])
+        translated["output_format"] = {"schema": schema}
+    return translated
 
 
 def _marked(elements: list[Json], translate: Callable[[Json], Json], model: str) -> list[Json]:
@@ -128,8 +136,11 @@ def _block(element: Json) -> Json:
             tool = {"type": "tool_reference", **value["tool"]}
             return {"type": f"tool_{kind.removeprefix('tool').lower()}", "tool": tool}
         case "reasoningContent" if "reasoningText" in value:
-            text, signature = value["reasoningText"]["text"], value["reasoningText"]["signature"]
-            return {"type": "thinking", "thinking": text, "signature": signature}
+            text, signature = (
+                value["reasoningText"]["text"],
+                value["reasoningText"].get("signature"),
+            )
+            return {"type": "thinking", "thinking": text, "signature": signature or ""}
         case "reasoningContent":
             return {"type": "redacted_thinking", "data": value["redactedContent"]}
         case "image" | "document" | "video" | "audio":

@@ -27,6 +27,7 @@ def read_messages(
     tools = ToolSet(body.get("tools") or [])
     blocks = list(_blocks(body, tools))
     _check_tool_pairs([block for block in blocks if block.kind != "effort"])
+    _check_server_calls(body["messages"])
     mark_last(blocks, body.get("cache_control"))
     choice, output = body.get("tool_choice") or {}, body.get("output_config") or {}
     mode = _thinking_mode(body, model)
@@ -88,33 +89,41 @@ def _blocks(body: Json, tools: ToolSet) -> Iterator[Block]:
                 f"{path}: all messages must have non-empty content except for the optional final "
                 "assistant message"
             )
-        if effort := system_messages.effort_of(message):
-            yield Block("messages", role, "effort", "", path, label=effort, message=number)
-        for index, part in enumerate(_parts(message.get("content") or [])):
-            where = f"{path}.content.{index}"
-            if part["type"] in TOOL_CHANGES:
-                if role != "system":
-                    raise ApiError(f"{where}: `{part['type']}` belongs in a 'system' message")
-                part = tools.change(part, where)
-            elif part["type"] == "tool_result":
-                tools.load(part)
-            block = _block(part, "messages", role, where, number)
-            if system_messages.is_turn_scoped(message):
-                block.kind = "turn_scoped"
-            yield block
+        yield from _message_blocks(message, number, tools)
+
+
+def _message_blocks(message: Json, number: int, tools: ToolSet) -> Iterator[Block]:
+    role, path, parts = message["role"], f"messages.{number}", _parts(message.get("content") or [])
+    if effort := system_messages.effort_of(message):
+        yield Block("messages", role, "effort", "", path, label=effort, message=number)
+    calls = any(part["type"] == "tool_use" for part in parts)
+    for index, part in enumerate(parts):
+        where = f"{path}.content.{index}"
+        if part["type"] in TOOL_CHANGES:
+            if role != "system":
+                raise ApiError(f"{where}: `{part['type']}` belongs in a 'system' message")
+            part = tools.change(part, where)
+        elif part["type"] == "tool_result":
+            tools.load(part)
+        block = _block(part, "messages", role, where, number, beside_call=calls)
+        if system_messages.is_turn_scoped(message):
+            block.kind = "turn_scoped"
+        yield block
 
 
 def _parts(content: str | list[Json]) -> list[Json]:
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
-def _block(part: Json, section: str, role: str, path: str, message: int) -> Block:
+def _block(
+    part: Json, section: str, role: str, path: str, message: int, *, beside_call: bool = False
+) -> Block:
     ttl, kind, label = _ttl(part, path), part["type"], ""
     if kind in FOREIGN_TYPES:
         raise ApiError(f"{path}: Input tag '{kind}' does not match any of the expected tags")
     if kind == "text":
         text = part["text"]
-        _check_text(text, path, ttl)
+        _check_text(text, path, ttl, beside_call=beside_call)
     elif kind == "tool_use":
         text, label = part["name"] + dumps(part["input"]), part["id"]
         if not TOOL_ID.fullmatch(label):
@@ -159,12 +168,12 @@ def _result_text(result: Json, path: str) -> str:
     return "\x1e".join(texts)
 
 
-def _check_text(text: str, path: str, ttl: str | None) -> None:
+def _check_text(text: str, path: str, ttl: str | None, *, beside_call: bool) -> None:
     if not text and ttl:
         raise ApiError(f"{path}.text: cache_control cannot be set for empty text blocks")
     if not text:
         raise ApiError(f"{path}: text content blocks must be non-empty")
-    if text.isspace():
+    if text.isspace() and (ttl or not beside_call):  # recorded: a space may precede a tool call
         raise ApiError(f"{path}: text content blocks must contain non-whitespace text")
 
 
@@ -238,6 +247,22 @@ def _check_tool_pairs(blocks: list[Block]) -> None:
             f"`tool_result` blocks immediately after: {', '.join(waiting)}. Each `tool_use` block "
             "must have a corresponding `tool_result` block in the next message."
         )
+
+
+def _check_server_calls(messages: list[Json]) -> None:
+    """While a server tool's result is pending, the user may send only tool results."""
+    pending: dict[str, str] = {}
+    for number, message in enumerate(messages):
+        for part in _parts(message.get("content") or []):
+            if part["type"] == "server_tool_use":
+                pending[part["id"]] = (
+                    f"messages.{number}: `{part['name']}` tool use with id `{part['id']}` was "
+                    f"found without a corresponding `{part['name']}_tool_result` block"
+                )
+            elif "tool_use_id" in part:
+                pending.pop(part["tool_use_id"], None)
+            elif pending and message["role"] == "user":
+                raise ApiError(next(iter(pending.values())))
 
 
 def _check_options(prompt: Prompt, thinking_mode: str) -> None:

@@ -84,8 +84,11 @@ def _check_effort(effort: str, body: Json, model: str, platform: str) -> None:
             "does not"
         )
     initial = (body.get("output_config") or {}).get("effort") or claude(model).default_effort
-    if effort != initial and (body.get("thinking") or {}).get("type") == "between_tools":
-        raise ApiError("output_config.effort cannot change while thinking is 'between_tools'")
+    mode = (body.get("thinking") or {}).get("type")
+    if effort != initial and (
+        mode == "between_tools" or (mode == "disabled" and claude(model).binds_thinking)
+    ):
+        raise ApiError(f"output_config.effort cannot change while thinking is '{mode}'")
 
 
 def _check_positions(messages: list[Json]) -> None:
@@ -109,6 +112,8 @@ class ToolSet:
         self.offered = {
             n: tool for n, tool in self.defined.items() if not tool.get("defer_loading")
         }
+        if tools and not self.offered:
+            raise ApiError("tools: at least one tool must have defer_loading=false")
 
     def change(self, part: Json, path: str) -> Json:
         """Apply an addition or a removal, and return the block with what the model reads of it."""
