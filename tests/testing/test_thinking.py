@@ -79,7 +79,7 @@ def test_dividing_a_text_is_a_change_on_every_platform_that_checks(fake, spec, r
         ({"tools": [G, F]}, False),
         ({"tools": [dict(reversed(F.items())), G]}, True),
         ({"tools": [F, G, {**F, "name": "h", "defer_loading": True}]}, True),
-        ({"system": "A\n"}, False),
+        ({"system": "A\n"}, True),
         ({"tools": [F]}, False),
         ({"tools": [F, {**G, "description": "New."}]}, False),
     ],
@@ -150,6 +150,15 @@ def test_dropped_thinking_is_free_and_the_cache_is_lost_from_there(fake):
     assert counts(fake) == (whole - 7, 0)
 
 
+@pytest.mark.parametrize(
+    ("model", "read"), [("sonnet-5-5", 2000), ("sonnet-5", 2000), ("sonnet-4-6", 0)]
+)
+def test_stating_adaptive_thinking_keeps_the_cache_where_it_is_the_default(fake, model, read):
+    for body in {}, {"thinking": {"type": "adaptive"}}:
+        send(fake, user(text(2000, ttl="5m")), model=f"claude-{model}", **body)
+    assert counts(fake)[0] == read
+
+
 def test_thinking_that_was_left_out_cannot_be_put_back(fake):
     ask = user(text(1))
     thought, answer = send(fake, ask)["content"]
@@ -182,7 +191,7 @@ def test_what_block_binding_needs(fake, model, config, headers, error):
     [
         (lambda s: {"signature": s[:-1]}, ": Invalid `signature` in `thinking` block"),
         (
-            lambda s: {"signature": s.replace("_", "_0")},
+            lambda s: {"signature": s[:30] + "x" + s[31:]},
             ": Invalid `signature` in `thinking` block",
         ),
         (lambda s: {"signature": "Gemini"}, ": Invalid `signature` in `thinking` block"),
@@ -224,7 +233,9 @@ def test_the_error_merges_messages_and_the_list_of_drops_does_not(fake):
 )
 def test_who_reads_thinking_from_elsewhere(fake, author, reader, api, cause):
     after = {"model": f"claude-{reader}", "api": api.format(f"claude-{reader}")}
-    _, response = follow_up(fake, {"model": f"claude-{author}"}, after)
+    _, response = follow_up(
+        fake, {"model": f"claude-{author}", "thinking": {"type": "adaptive"}}, after
+    )
     reasons = [each["reason"] for each in response["input_transformations"]]
     assert reasons == ([f"{cause}_binding_mismatch"] if cause else [])
     assert len(fake.requests[-1].thinking) == (cause is None)

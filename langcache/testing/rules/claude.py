@@ -138,7 +138,7 @@ def use_cache(
     markers = [index for index in prompt.markers if prompt.ends[index] >= minimum]
     if not markers:
         return Usage(prompt.tokens)
-    lives = {index: SECONDS[prompt.blocks[index].ttl or "5m"] for index in markers}
+    lives = {index: SECONDS[str(prompt.blocks[index].ttl)] for index in markers}
     reached = {i for m in markers for i in lookback(prompt.blocks, m, merge_runs=merge_runs)}
     live = store.find(prompt.digests, reached, at.start)
     last_long = max((m for m in markers if lives[m] == SECONDS["1h"]), default=-1)
@@ -152,6 +152,5 @@ def use_cache(
     for index in markers:
         if index > hit or (index < hit and assume.markers_behind_hit_are_kept):
             store.put(prompt.digests[index], at.start, at.begun, lives[index])
-    read = prompt.ends[hit] if hit >= 0 else 0
-    long_end = prompt.ends[last_long] if last_long > hit else read
+    read, long_end = (prompt.ends[i] if i >= 0 else 0 for i in (hit, max(hit, last_long)))
     return Usage(prompt.tokens, read, prompt.ends[markers[-1]] - read, long_end - read, "1h")

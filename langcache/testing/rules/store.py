@@ -11,9 +11,9 @@ class Assumptions:
     """Rules that no vendor states. Each default is the reading that costs the caller more.
 
     Some have no switch. Another vendor's cache fields are refused. Claude's thinking is bound to
-    the order of tools and to white space, and that of Opus 5, Fable 5 or a later model is dropped
-    by every other. A cache that promises no lifetime lasts 5 minutes on OpenAI (30 with "24h"), 3
-    on Gemini, 5 on Qwen, 2 hours on DeepSeek and a day on a self-hosted server.
+    the order of tools, and that of Opus 5, Fable 5 or a newer model is dropped by every other. A
+    cache that promises no lifetime lasts 5 minutes on OpenAI (30 with "24h"), 3 on Gemini, 5 on
+    Qwen, 2 hours on DeepSeek and a day on a self-hosted server.
 
     Attributes:
         short_read_keeps_long_life: A read through a 5m marker renews a 1h entry for an hour.

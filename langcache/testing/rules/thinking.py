@@ -1,13 +1,12 @@
 """Claude's signed thinking: https://platform.claude.com/docs/en/build-with-claude/preserved-thinking
 
-A signature names its model, and holds hashes of the account, the system prompt, the whole prompt
-without any thinking, and the signature before it. A last hash seals those and the thinking. So
-checking one needs no memory of having issued it.
+A signature holds hashes of the thinking, of who may read it, of the prompt before it without any
+thinking, and of the signature before it. So checking one needs no memory of having issued it.
 """
 
+import re
 from collections.abc import Iterator
 from itertools import groupby
-from typing import NamedTuple
 
 from xxhash import xxh3_64
 
@@ -17,29 +16,25 @@ from langcache.testing.rules.claude import claude
 
 THINKING = ("thinking", "redacted_thinking")
 BINDING_BETA = "thinking-binding-controls-2026-08-01"
-
-
-class _Signature(NamedTuple):
-    """What a thinking block is bound to."""
-
-    model: str
-    account: str
-    system: str
-    prefix: str
-    previous: str
-
-    def sealed(self, thinking: str) -> str:
-        return "_".join((*self, _short([thinking, *self])))
+ANYONE = fingerprint("")[:8]
+# The last two parts are optional, so that histories stored by version 0.2 stay valid.
+SIGNATURE = re.compile(
+    r"(?P<sealed>claude_(?P<thinking>.{8})_(?P<account>.{8})(?P<model>.{8})_(?P<prefix>.{16})"
+    r"_(?P<previous>.{8})(_(?P<system>.{8}))?)(?(system)_(?P<seal>.{8}))"
+)
 
 
 def sign(prompt: Prompt, thinking: str) -> str:
+    author = claude(prompt.model)
+    if not author.family:
+        return _short(thinking)
     *earlier, (_, prefix) = _prefixes(prompt.with_cleared or prompt.blocks)
-    model = _name(prompt.model)
-    own = [block.label for block, _ in earlier if block and block.label.startswith(f"{model}_")]
-    previous = _short(own[-1] if own else "")
-    return _Signature(model, _short(prompt.scope), _system(prompt), prefix, previous).sealed(
-        thinking
-    )
+    account = _short(prompt.scope) if author.binds_account else ANYONE
+    model = ANYONE if author.shares_thinking else _model(prompt)
+    previous = next((b.label for b, _ in reversed(earlier) if b and model in b.label), "")
+    parts = _short(thinking), account + model, prefix, _short(previous), _system(prompt)
+    sealed = "_".join(("claude", *parts))
+    return f"{sealed}_{_short(sealed)}"
 
 
 def verify(prompt: Prompt, on_mismatch: str, *, has_beta: bool = False) -> list[Json]:
@@ -60,7 +55,7 @@ def verify(prompt: Prompt, on_mismatch: str, *, has_beta: bool = False) -> list[
         kept = cause is None or (cause, on_mismatch) == ("prefix", "allow")
         if not kept:
             dropped.add(id(block))
-        elif claude(signature.model).binds_thinking:
+        elif signature["model"] != ANYONE:
             previous = block.label
         if cause:
             kind = "thinking_mismatch_allowed" if kept else "thinking_dropped"
@@ -71,27 +66,32 @@ def verify(prompt: Prompt, on_mismatch: str, *, has_beta: bool = False) -> list[
     return noticed
 
 
-def _mismatch(signature: _Signature, prompt: Prompt, prefix: str, previous: str) -> str | None:
+def _mismatch(signature: re.Match[str], prompt: Prompt, prefix: str, previous: str) -> str | None:
     """The first check that a block fails. The first block sent may follow any other."""
-    author = claude(signature.model)
-    if author.binds_account and signature.account != _short(prompt.scope):
+    if signature["account"] not in (ANYONE, _short(prompt.scope)):
         return "organization"
-    if not author.shares_thinking and signature.model != _name(prompt.model):
+    if signature["model"] == ANYONE:
+        return None
+    if signature["model"] != _model(prompt):
         return "model"
-    follows = not previous or signature.previous == _short(previous)
-    if author.binds_thinking and not (signature.prefix == prefix and follows):
-        return "prefix"
-    return None
+    follows = not previous or signature["previous"] == _short(previous)
+    fits = signature["prefix"] == prefix and follows
+    return "prefix" if claude(prompt.model).binds_thinking and not fits else None
 
 
 def _prefixes(blocks: list[Block]) -> Iterator[tuple[Block | None, str]]:
-    """Each thinking block with the hash of what precedes it, then None with the hash of all."""
-    prefix = xxh3_64()
+    """Each thinking block with the hash of what precedes it, then None with the hash of all.
+
+    The white space around a text does not count.
+    """
+    tools = [block.bound or block.text for block in blocks if block.section == "tools"]
+    prefix = xxh3_64("\0".join(tools).encode())
     for block in blocks:
         if block.kind in THINKING:
             yield block, prefix.hexdigest()
-        else:
-            prefix.update(block.head() + (block.bound or block.text).encode())
+        elif block.section != "tools":
+            text = block.text.strip() if block.kind == "text" else block.text
+            prefix.update(block.head() + (block.bound or text).encode())
     yield None, prefix.hexdigest()
 
 
@@ -111,14 +111,13 @@ def strip_old(prompt: Prompt) -> None:
         prompt.blocks = earlier + prompt.blocks[start:]
 
 
-def _read(block: Block) -> _Signature:
+def _read(block: Block) -> re.Match[str]:
     if block.kind == "thinking" and not block.text and not block.label:
         raise ApiError(f"{block.path}.thinking: each thinking block must contain thinking")
-    parts = block.label.split("_")[:-1]
-    if len(parts) == len(_Signature._fields):
-        signature = _Signature(*parts)
-        if signature.sealed(block.text) == block.label and claude(signature.model).family:
-            return signature
+    found = SIGNATURE.fullmatch(block.label)
+    intact = found and found["seal"] in (None, _short(found["sealed"]))
+    if found and intact and found["thinking"] == _short(block.text):
+        return found
     raise ApiError(f"{block.path}: {_invalid(block)}")
 
 
@@ -127,7 +126,7 @@ def _invalid(block: Block) -> str:
     return f"Invalid `{field}` in `{block.kind}` block"
 
 
-def _unbound(block: Block, signature: _Signature, prompt: Prompt, *, has_beta: bool) -> ApiError:
+def _unbound(block: Block, signature: re.Match[str], prompt: Prompt, *, has_beta: bool) -> ApiError:
     message = (
         f"{_merged_path(block, prompt.blocks)}: {_invalid(block)}. The block is bound to a "
         "different conversation. Remove the block, or set "
@@ -137,7 +136,7 @@ def _unbound(block: Block, signature: _Signature, prompt: Prompt, *, has_beta: b
         message += (
             f" That setting requires the `{BINDING_BETA}` value in the `anthropic-beta` header."
         )
-    if signature.system != _system(prompt):
+    if signature["system"] not in (None, _system(prompt)):
         message += " The `system` prompt differs from the one this block was created with."
     return ApiError(message)
 
@@ -152,11 +151,11 @@ def _merged_path(block: Block, blocks: list[Block]) -> str:
     return block.path
 
 
-def _name(model: str) -> str:
-    """A name that is the same on every platform. Mythos and Fable read each other's thinking."""
-    found = claude(model)
-    family, (major, minor) = found.family.replace("mythos", "fable"), found.version
-    return f"claude-{family}-{major}-{minor}" if family else "other"
+def _model(prompt: Prompt) -> str:
+    """The same on every platform. Mythos and Fable read each other's thinking."""
+    found = claude(prompt.model)
+    major, minor = found.version
+    return _short(f"claude-{found.family.replace('mythos', 'fable')}-{major}-{minor}")
 
 
 def _system(prompt: Prompt) -> str:

@@ -84,7 +84,7 @@ class OpenRouter(Compatible):
         if len(_session(request) or "") > 256:
             raise ApiError("session_id: Too big: expected string to have <=256 characters")
         reasoning = body.get("reasoning") or {}
-        thinks = bool(reasoning) or claude.claude(prompt.model).thinks_by_default
+        thinks = bool(reasoning) or claude.claude(prompt.model).binds_thinking
         prompt.thinks = thinks and reasoning.get("effort") != "none"
         prompt.settings["tools"]["reasoning"] = reasoning
         if _maker(prompt.model) != "anthropic":

@@ -33,7 +33,8 @@ def read_messages(
     mode = _thinking_mode(body, model)
     prompt = Prompt(model, scope, _visible(blocks), stream=bool(body.get("stream")))
     prompt.max_tokens, prompt.tools = body["max_tokens"], list(tools.offered)
-    prompt.thinks = mode != "disabled"
+    # Adaptive thinking may skip any turn. Unasked, the fake thinks only where that binds it.
+    prompt.thinks = mode != "disabled" if body.get("thinking") else claude(model).binds_thinking
     if mode == "between_tools":  # only the notes between tool calls come back as thinking
         prompt.thinks = bool(tools.defined)
     prompt.schema = (output.get("format") or body.get("output_format") or {}).get("schema")
