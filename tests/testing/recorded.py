@@ -8,7 +8,9 @@ import re
 from collections import Counter
 from dataclasses import dataclass
 
-from langcache.testing import Assumptions, FakeProvider
+from langcache.testing import Assumptions, FakeProvider, Reply
+from langcache.testing.rules.thinking import BINDING_BETA
+from langcache.testing.wire.system_messages import FIELD_BETAS, INLINE_TOOLS_BETA, TOOL_CHANGES_BETA
 from tests.needs import SHARED
 
 HOSTS = {
@@ -21,10 +23,12 @@ HOSTS = {
     "openrouter": "https://openrouter.ai",
     "vertex": "https://aiplatform.googleapis.com",
 }
+BETAS = [TOOL_CHANGES_BETA, INLINE_TOOLS_BETA, *FIELD_BETAS.values()]
 READ = re.compile(
     r'"(?:cache_read_input_tokens|cached_tokens|cacheReadInputTokens|cachedContentTokenCount)"'
     r": ?(\d+)"
 )
+SIGNATURE = re.compile(r'"signature": ?"([^"]+)"')
 
 
 @dataclass
@@ -35,6 +39,12 @@ class Outcome:
     verdict: str
     real: str = ""
     fake: str = ""
+    real_error: str = ""
+    fake_error: str = ""
+
+    @property
+    def statuses(self):
+        return tuple(side if side.isdigit() else "200" for side in (self.real, self.fake))
 
 
 def real_result(exchange):
@@ -55,9 +65,17 @@ def why_not_judged(provider, exchange, url):
     return None
 
 
+def headers(url, raw):
+    """Recorders drop the headers, so send the betas that the request could have needed."""
+    betas = BETAS + [BINDING_BETA] * ("block_binding" in raw)
+    return {"anthropic-beta": ",".join(betas)} if "api.anthropic.com" in url else {}
+
+
 def replay(path):
-    provider, exchanges = path.parent.name, json.loads(path.read_text())["exchanges"]
-    fake = FakeProvider(assume=Assumptions(any_signature_is_valid=True))
+    """Real signatures are taken on trust. A transcript's placeholders become the fake's own."""
+    provider, recording = path.parent.name, json.loads(path.read_text())
+    exchanges, signs = recording["exchanges"], "SIGNATURE_1" in str(recording)
+    fake = FakeProvider(assume=Assumptions(any_signature_is_valid=not signs))
     start, names = fake.clock.now(), {}
     for number, exchange in enumerate(exchanges):
         name = f"{provider}/{path.stem}#{number}"
@@ -69,18 +87,23 @@ def replay(path):
         raw = json.dumps(exchange.get("request") or {})
         for real_id, fake_id in names.items():
             url, raw = url.replace(real_id, fake_id), raw.replace(real_id, fake_id)
-        delivery = fake.handle(exchange.get("method", "POST"), url, {}, raw.encode())
+        if signs and exchange["status"] == 200:
+            fake.script(Reply("Yes.", thinking=""))
+        delivery = fake.handle(exchange.get("method", "POST"), url, headers(url, raw), raw.encode())
+        if signs and (issued := SIGNATURE.search(b"".join(delivery.chunks).decode())):
+            names[SIGNATURE.search(json.dumps(exchange["response"]))[1]] = issued[1]
         sent, real = fake.requests[-1], real_result(exchange)
-        if url.endswith("/cachedContents") and sent.status == exchange["status"] == 200:
+        creates = sent.method == "POST" and url.endswith("/cachedContents")
+        if creates and sent.status == exchange["status"] == 200:
             created = (exchange["response"], json.loads(delivery.chunks[0]))
             real_id, fake_id = (each["name"].rpartition("/")[2] for each in created)
             names[real_id] = fake_id
         ours = "hit" if sent.read_tokens else "miss" if sent.status == 200 else str(sent.status)
+        verdict = "agrees" if ours == real else "disagrees"
         if (number, real, ours) == (0, "hit", "miss"):
-            yield Outcome(name, "the first request read what an earlier run had left")
-        else:
-            verdict = "agrees" if ours == real else "disagrees"
-            yield Outcome(name, verdict, real, f"{ours} {sent.error or ''}".strip())
+            verdict = "the first request read what an earlier run had left"
+        error = exchange["response"].get("error", {}).get("message") if real.isdigit() else ""
+        yield Outcome(name, verdict, real, ours, error, sent.error or "")
 
 
 def compare(folder):
@@ -94,4 +117,4 @@ if __name__ == "__main__":
         print(count, *key)
     for outcome in outcomes:
         if outcome.verdict == "disagrees":
-            print(f"{outcome.name}: real {outcome.real}, fake {outcome.fake}")
+            print(f"{outcome.name}: real {outcome.real}, fake {outcome.fake} {outcome.fake_error}")

@@ -6,8 +6,11 @@ reasoning, a denser tokenizer, or a prompt that was shortened for storage.
 
 The comparison is not held out. These rules were taken from the recordings: Gemini's and DeepSeek's
 steps, the smallest cached content on Gemini 2.5 Flash, Nova's rewrite on a change of tool choice,
-Converse taking text that is only white space, and OpenRouter taking a marker on a message.
+Converse taking text that is only white space, and OpenRouter taking a marker on a message. Several
+of the rules on what is refused were taken from them too.
 """
+
+import pytest
 
 from tests.needs import shared
 from tests.testing.recorded import compare
@@ -43,3 +46,27 @@ def test_the_fake_agrees_with_recordings_but_for_the_explained_cases():
         **dict.fromkeys(COUNTED_BELOW_MINIMUM, ("hit", "miss")),
     }
     assert sum(outcome.verdict == "agrees" for outcome in outcomes) >= 190
+
+
+# OpenRouter's Responses API is not simulated. OpenAI's answers in its place, and refuses the
+# routing field `provider`.
+OPENROUTER_RESPONSES = "openrouter/pydantic-ai__openrouter_responses_prompt_cache_e2e"
+
+
+@pytest.mark.parametrize(
+    ("folder", "least", "expected"),
+    [
+        ("exchanges", 73, []),
+        ("recordings", 233, []),
+        ("second/recordings", 74, [f"{OPENROUTER_RESPONSES}#{number}" for number in (0, 1)]),
+    ],
+)
+def test_the_fake_accepts_and_refuses_what_the_services_did(folder, least, expected):
+    judged = [outcome for outcome in compare(shared(f"data/{folder}")) if outcome.real]
+    assert [o.name for o in judged if len(set(o.statuses)) > 1] == expected
+    assert len(judged) >= least
+
+
+def test_refused_reasoning_gets_the_services_own_words():
+    refused = [outcome for outcome in compare(shared("data/exchanges")) if outcome.real_error]
+    assert [o.fake_error for o in refused] == [o.real_error for o in refused] != []
