@@ -46,8 +46,6 @@ class Appended(NamedTuple):
     body: Json
     """Without its tail. It is the application's own object if nothing moves."""
     tail: Tail
-    opens_turn: bool
-    """The tail's text comes before the user's words."""
     kept_head: bool
     moved: str | None
     """For the ledger, such as "system prompt, +search"."""
@@ -143,7 +141,6 @@ class Appender:
         return Appended(
             body=writer.body(self._body) if moves else self._body,
             tail=writer.tail,
-            opens_turn=bool(writer.tail.text) and not self._turns.has_results(turn),
             kept_head=known.past is not None and _same_head(known.past.sent, sent),
             moved=", ".join(["system prompt"] * bool(spans.moved) + newly) or None,
             reason=spans.reason or tools.reason,
@@ -263,7 +260,7 @@ class Appender:
         tools = dict(zip(self._tools, self._prompt.tools.sizes(), strict=True))
         if not self._context.allowed.append:
             return in_front(tools, past, Reason.REFUSED)
-        if text_reason == Reason.HAND_OFF or not self._takes_tools():
+        if text_reason in (Reason.HAND_OFF, Reason.UNKNOWN) or not self._takes_tools():
             return in_front(tools, past, text_reason or Reason.NO_FORM)
         choice = choose_tools(tools, request, turn)
         later = [

@@ -77,7 +77,7 @@ class Preparer(NamedTuple):
             kept_head=appended.kept_head,
             unwritten_end=any(appended.tail),
         )
-        sent = replace(sent, open_turn=appended.opens_turn)
+        sent = replace(sent, open_turn=bool(appended.tail.text))
         return Prepared(appended.body, sent, context, appended)
 
 

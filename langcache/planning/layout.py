@@ -116,9 +116,10 @@ def _later_turn(at: Situation, match: Match) -> _Choice:
     choice = _Choice({}, given.tools.order, given.orders, None, [])
     same_tools = previous.tool_set == given.digest(given.tools.set_digest)
     if previous.head == given.head_digest():
-        if previous.cuts and (not direct or _is_warm(previous, at.now)):
+        # Other workers divide a conversation that began alone as this one did: see `_joined`.
+        if previous.cuts and (_is_warm(previous, at.now) if direct else not given.tools.blocks):
             choice = choice._replace(cuts=_still_sent(given, match))
-    elif same_tools and _may_divide(at):
+    elif same_tools and match.shared and _may_divide(at):
         cuts, updates = _divided(at, _system_texts(given), previous)
         choice = choice._replace(cuts=cuts if chooses else {}, changed_at=0, updates=updates)
     if chooses and at.settings.reorder and same_tools:

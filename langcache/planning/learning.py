@@ -159,7 +159,7 @@ def _learn(plan: Plan, credits: list[Credit], read: int, site: Site | None) -> S
 
 def _changed_heads(count: int, lookup: CacheLookup) -> int:
     previous, given = lookup.previous, lookup.given
-    if previous is None:
+    if previous is None or not lookup.kept_blocks:
         return count
     if (previous.head, previous.given_tool_order) == (given.head_digest(), given.tools.order):
         return 0

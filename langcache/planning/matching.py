@@ -129,6 +129,8 @@ class ConversationMatcher:
         history, turn = self._history, self._turn
         yield len(history.blocks) - 1
         yield self._base
+        if history.blocks[-1].from_model:  # the application may add to its last reply in place
+            yield from range(self._base - 1, history.replies[-1] - 1, -1)[:TURNS_BACK]
         for earlier in range(turn - 1, max(-1, turn - 1 - TURNS_BACK), -1):
             if history.replies[earlier]:
                 yield history.replies[earlier] - 1
