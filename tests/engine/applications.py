@@ -54,10 +54,11 @@ def as_text(messages):
     ]
 
 
-KEEPS_RECORDS = [list, as_json, as_jsonb, as_checkpoint]
-LOSES_RECORDS = [
+STORES = [
+    *(list, as_json, as_jsonb, as_checkpoint),
     with_metadata,
     lambda messages: with_metadata(messages, "model_name", "model_provider"),
+    lambda messages: with_metadata(messages, "stop_reason", "finish_reason"),
     as_text,
 ]
 
@@ -112,7 +113,7 @@ class Application:
         self.tools = rng.choice([[], TOOLS, TOOLS])
         self.shuffles_tools, self.has_threads = rng.random() < 0.5, rng.random() < 0.5
         self.changes_tools, self.has_examples = rng.random() < 0.15, rng.random() < 0.15
-        self.store = rng.choice(KEEPS_RECORDS + LOSES_RECORDS)
+        self.store = rng.choice(STORES)
         self.stores_each_step = rng.random() < 0.5
         """Otherwise a tool loop runs in memory, and only finished turns are stored."""
         self.line_end, self.notes = rng.choice(["\n", "\n", "\r\n", "\n\n"]), DOCUMENT
@@ -145,7 +146,7 @@ class Conversation:
         examples = [HumanMessage(text(80, "example")), AIMessage("Like this.")]
         opening = [*examples * application.has_examples, HumanMessage(application.question())]
         self.histories = [opening, list(opening)]
-        self.earlier, self.edited = [], False
+        self.earlier, self.lost_thinking = [], False
 
     def next_request(self):
         """The tools, both copies of the messages, and the configuration."""
@@ -154,9 +155,9 @@ class Conversation:
             self.histories = rng.choice(self.earlier)
         self.earlier.append(self.histories)
         if application.system == "by turn" and rng.random() < 0.5:
-            self.tail, self.edited = application.tail(), True
+            self.tail = application.tail()
         if application.changes_tools and self.tools and rng.random() < 0.3:
-            self.tools, self.edited = TOOLS[: rng.randint(1, 3)], True
+            self.tools = TOOLS[: rng.randint(1, 3)]
         tools = (
             rng.sample(self.tools, len(self.tools)) if application.shuffles_tools else self.tools
         )

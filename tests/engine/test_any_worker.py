@@ -1,4 +1,4 @@
-"""Whatever is accepted without langcache is accepted with it, on any worker and in any mode.
+"""Whatever stock answers is answered by every worker, in any mode, with or without langcache.
 
 `SEEDS=0:200 pytest tests/engine/test_any_worker.py` tries more applications.
 """
@@ -12,7 +12,7 @@ import pytest
 
 from langcache import LangCache
 from langcache.testing import FakeProvider
-from tests.engine.applications import KEEPS_RECORDS, STYLES, Application, Conversation, call
+from tests.engine.applications import STYLES, Application, Conversation, call
 from tests.helpers import MARKERS
 from tests.providers.routes import ROUTES
 
@@ -64,6 +64,9 @@ class Deployment:
         return LangCache(clock=self.clock, append_only=appends, secret=self.secret)
 
     def pick(self):
+        """`None` stands for a worker without langcache, which the defaults must allow."""
+        if not self.appends and self.rng.random() < 0.25:
+            return None
         index = self.rng.randrange(len(self.workers))
         if self.rng.random() < 0.08:
             self.workers[index].close()
@@ -94,7 +97,7 @@ def run(seed, models, reference, fake, calls=CALLS):
         tools, (theirs, ours), config = conversation.next_request()
         reply, cache = application.reply(), deployment.pick()
         how = config, rng.choice([*STYLES]), rng.choice(WAYS)
-        where = f"seed {seed}, step {step}, {cache.mode}, {how}"
+        where = f"seed {seed}, step {step}, {cache and cache.mode}, {how}"
         before = copy.deepcopy((tools, [each.model_dump(exclude={"id"}) for each in ours]))
 
         count = len(fake.requests)
@@ -102,26 +105,21 @@ def run(seed, models, reference, fake, calls=CALLS):
         got = outcome(fake, reply, models[1], tools, ours, *how, cache)
 
         assert (tools, [each.model_dump(exclude={"id"}) for each in ours]) == before, where
-        keeps_records = application.store in KEEPS_RECORDS
         if isinstance(wanted, Exception):
-            assert conversation.edited or not keeps_records, f"{where}: {wanted}"
-            may_go_on = deployment.appends or not keeps_records
-            assert isinstance(got, Exception) or may_go_on, f"An edit is hidden: {where}"
+            assert not (isinstance(got, Exception) and cache and cache.mode == "optimize"), where
             conversations.remove(conversation)
             continue
         assert not isinstance(got, Exception), f"{where}: {got} {getattr(got, '__notes__', '')}"
         sent, plain = fake.requests[-1], reference.requests[-1]
-        if keeps_records and not (deployment.appends and conversation.edited):
+        assert sorted(sent.tools) == sorted(plain.tools), where
+        if not deployment.appends:
             assert len(fake.requests) == count + 1, where
-            assert sent.thinking == plain.thinking, where
-        if deployment.appends and conversation.edited:
-            assert conversation.tail.strip() in str(sent.body) or application.system in (
-                None,
-                "fixed",
-            ), where
-            assert sorted(sent.tools) == sorted(plain.tools), where
-        else:
             assert as_read(sent.body) == as_read(plain.body), where
+            withheld = cache and cache.report().calls[-1:] and cache.report().calls[-1].dropped_thinking
+            conversation.lost_thinking |= bool(withheld)
+            assert conversation.lost_thinking or sent.thinking == plain.thinking, where
+        elif application.system not in (None, "fixed"):
+            assert conversation.tail.strip() in str(sent.body), where
         conversation.add([wanted, got])
         fake.clock.advance(rng.choice([1, 1, 20, 400]))
     for worker in deployment.workers:

@@ -1,32 +1,20 @@
-"""A divided prompt is sent in the same bytes by any worker, from the record in its replies."""
+"""Texts are divided, and orders kept, only where a thread can still go on without langcache."""
 
+import asyncio
 import json
-from array import array
 
 import pytest
-from langchain.agents import create_agent
 from langchain_core.messages import AIMessage, HumanMessage, SystemMessage, ToolMessage
 
 from langcache import LangCache
-from langcache.planning.layout_record import LAYOUT, pack_orders, read_layout, stored_form
-from langcache.testing import Fault, Reply
-from tests.engine.applications import DOCUMENT, RULES, STYLES, TOOLS, as_jsonb, with_metadata
-from tests.engine.test_any_worker import as_read
-from tests.helpers import MARKERS, text
+from langcache.testing import FakeProvider, Reply
+from tests.engine.applications import DOCUMENT, RULES, STYLES, TOOLS, as_jsonb, as_text
+from tests.helpers import MARKED, text
 from tests.providers.routes import ROUTES
 
 SONNET = "anthropic:claude-sonnet-5-5"
 MORE = HumanMessage("And then?")
-FORMAT_1 = {
-    "format": 1,
-    "bound": True,
-    "texts": [["system", 0, 1205, [1201]]],
-    "tool_names": 418410970,
-    "tool_order": [0, 1, 2],
-    "last_call": 2814182449,
-    "argument_orders": "eJybeISDkQECAA4+AV8=",
-    "shard": 3,
-}
+THREAD = {"configurable": {"thread_id": "1"}}
 
 
 def pieces(request):
@@ -35,19 +23,12 @@ def pieces(request):
     return [system] if isinstance(system, str) else [b["text"] for b in system if "text" in b]
 
 
-def divided(model, cache):
-    """A conversation whose system prompt has been divided before the user's name."""
-    for user in "Ann", "Bob", "Cy":
-        history = [SystemMessage(f"{RULES}\nUser: {user}"), HumanMessage(f"I am {user}.")]
-        history += [cache.wrap(model).invoke(history), MORE]
-    assert history[2].response_metadata[LAYOUT]["texts"]
-    return history
+def opening(user):
+    return [SystemMessage(f"{RULES}\nUser: {user}"), HumanMessage(f"I am {user}.")]
 
 
-def statuses(fake, action):
-    start = len(fake.requests)
-    action()
-    return [request.status for request in fake.requests[start:]]
+def has_thinking(reply):
+    return any(block["type"] == "reasoning" for block in reply.content_blocks)
 
 
 @pytest.fixture
@@ -55,240 +36,146 @@ def model(fake):
     return fake.chat_model(SONNET, max_retries=0)
 
 
-@pytest.fixture
-def other(fake):
-    with LangCache(clock=fake.clock) as cache:
-        yield cache
-
-
-@pytest.mark.parametrize("mode", ["optimize", "observe", "off"])
+@pytest.mark.parametrize("style", STYLES)
 @pytest.mark.parametrize("route", ["anthropic", "converse", "invoke-model", "vertex"])
-def test_another_worker_sends_the_same_pieces_in_any_mode(route, mode, fake, cache, other):
+def test_a_call_that_stands_alone_is_divided_and_its_thinking_withheld(route, style, fake, cache):
     model = ROUTES[route].model(fake)
-    history, other.mode = divided(model, cache), mode
-    for style in STYLES.values():
-        history += [style(other.wrap(model), history), MORE]
-        sent = fake.requests[-1]
-        assert pieces(sent) == [f"{RULES}\n", "User: Cy"]
-        assert len(sent.thinking) == len(history) // 2 - 2
-        marked = any(name.encode() in sent.raw for name in (*MARKERS, "cachePoint"))
-        assert marked == (mode == "optimize")
+    first, second = (STYLES[style](cache.wrap(model), opening(user)) for user in ("Ann", "Bob"))
+    assert [len(pieces(request)) for request in fake.requests] == [1, 2]
+    assert (has_thinking(first), has_thinking(second)) == (True, False)
+    assert (type(second.content), second.text) == (type(first.content), first.text)
+    assert [call.dropped_thinking for call in cache.report().calls] == [0, 1]
+    assert not any(key.startswith("langcache") for key in second.response_metadata)
+    model.invoke([*opening("Bob"), second, MORE])
+
+
+def test_a_first_turn_is_left_whole_if_it_has_tools_or_asks_for_thinking(fake, cache, model):
+    asks = fake.chat_model(SONNET, thinking={"type": "adaptive"})
+    for each in model.bind_tools(TOOLS), asks:
+        replies = [cache.wrap(each).invoke(opening(user)) for user in ("Ann", "Bob", "Cy")]
+        assert all(map(has_thinking, replies))
+    assert {len(pieces(request)) for request in fake.requests} == {1}
+
+
+def test_a_site_whose_calls_go_on_stops_dividing_them(fake, claude):
+    def ask(history):
+        return [*history, claude.invoke(history), MORE]
+
+    ask(opening("Ann"))
+    under_way = ask(ask(opening("Bob")))
+    assert fake.requests[-1].read_tokens >= fake.requests[-2].input_tokens
+    ask(ask(opening("Cy")))
+    fake.clock.advance(400)  # with its entry gone, nothing speaks for the division any more
+    assert has_thinking(ask(under_way)[-2])
+    assert [len(pieces(request)) for request in fake.requests] == [1, 2, 2, 1, 1, 1]
     assert not fake.refusals
 
 
-def test_an_unknown_claude_model_is_taken_to_bind(fake, cache, other):
-    model, other.mode = fake.chat_model("anthropic:claude-verse-7"), "off"
-    other.wrap(model).invoke(divided(model, cache))
-    assert pieces(fake.requests[-1]) == [f"{RULES}\n", "User: Cy"]
+def batch_bill(marked_by, instructions=2500, document=1500, *, at_once=False):
+    fake, rules = FakeProvider(keep_bodies=False, latency=1), text(instructions, "rules") + "\n\n"
+    model, documents = fake.chat_model(SONNET), [text(document, n) for n in range(200)]
+    prompts = [rules + each for each in documents]
+    if marked_by == "hand":
+        head = {"type": "text", "text": rules, **MARKED}
+        prompts = [[HumanMessage([head, {"type": "text", "text": each}])] for each in documents]
+    else:
+        model = LangCache(clock=fake.clock).wrap(model)
+    if at_once:
+        asyncio.run(model.abatch(prompts))
+    for prompt in () if at_once else prompts:
+        model.invoke(prompt)
+    return fake
+
+
+@pytest.mark.parametrize(("instructions", "document"), [(2500, 1500), (1000, 3000), (5000, 100)])
+def test_a_batch_costs_little_more_than_with_a_marker_placed_by_hand(instructions, document):
+    ours, by_hand = (batch_bill(who, instructions, document) for who in ("langcache", "hand"))
+    assert all(request.read_tokens >= instructions * 0.9 for request in ours.requests[2:])
+    assert ours.input_units <= 1.2 * by_hand.input_units
+
+
+def test_so_does_a_batch_that_is_sent_all_at_once():
+    ours, by_hand = batch_bill("langcache", at_once=True), batch_bill("hand")
+    assert ours.input_units <= 1.2 * by_hand.input_units
+
+
+@pytest.mark.parametrize("workers", [1, 3])
+@pytest.mark.parametrize("store", [list, as_text])
+@pytest.mark.parametrize(("instructions", "document"), [(2500, 1500), (700, 4000)])
+def test_a_burst_of_first_turns_that_return_costs_no_more_than_stock(
+    instructions, document, store, workers
+):
+    def bill(ours):
+        fake = FakeProvider(keep_bodies=False)
+        bare = fake.chat_model(SONNET)
+        models = [LangCache(clock=fake.clock).wrap(bare) for _ in range(workers)]
+        models = models if ours else [bare.bind(**MARKED)]
+        rules = text(instructions, "rules")
+        chats = [[HumanMessage(f"{rules}\n\n{text(document, n)}")] for n in range(40)]
+        for turn in range(2):
+            for number, chat in enumerate(chats):
+                chat += store([models[(number + turn) % len(models)].invoke(chat), MORE])
+                fake.clock.advance(1)
+            fake.clock.advance(80)
+        return fake.input_units
+
+    assert bill(True) <= 1.02 * bill(False)
+
+
+def test_a_system_prompt_that_the_application_changes_is_divided(fake, cache, model):
+    history, agent = [], cache.wrap(model.bind_tools(TOOLS))
+    for minute in range(4):
+        history += [HumanMessage(text(100, minute))]
+        history += [agent.invoke([SystemMessage(f"{RULES}\nTime: 9:0{minute}"), *history], THREAD)]
+    answered = [request for request in fake.requests if not request.refused]
+    assert [len(pieces(request)) for request in answered] == [1, 2, 2, 2]
+    assert answered[-1].read_tokens >= len(RULES) // 4
+    assert all(map(has_thinking, history[1::2]))
+
+
+def test_a_change_that_stock_would_survive_leaves_a_tool_loop_removable(fake, cache, model):
+    """Finished turns are stored as text, so no thinking is refused, but a tool loop keeps its own."""
+    model, history = model.bind_tools(TOOLS), []
+    for minute in range(4):
+        system = SystemMessage(f"{RULES}\nTime: 9:0{minute}")
+        history += [HumanMessage(text(100, minute))]
+        fake.script(Reply(tool_calls=[{"name": "lookup", "id": f"c{minute}"}]) if minute > 2 else "")
+        history = [*as_text(history), cache.wrap(model).invoke([system, *history], THREAD)]
+        history = history if history[-1].tool_calls else [*history[:-1], AIMessage("Noted.")]
+    assert has_thinking(history[-1])
+    model.invoke([system, *history, ToolMessage("4", tool_call_id="c3")])
+
+
+def test_shuffled_tools_and_arguments_keep_their_first_order(fake, cache, model):
+    arguments = {"query": "x", "by": {"size": 1, "at": 2}}
+    history = [SystemMessage(RULES), HumanMessage("Begin.")]
+    for number, tools in enumerate([TOOLS, TOOLS[::-1], TOOLS[::-1], TOOLS]):
+        fake.script(Reply(tool_calls=[{"name": "lookup", "args": arguments, "id": f"c{number}"}]))
+        history.append(cache.wrap(model).bind_tools(tools).invoke(history, THREAD))
+        history.append(ToolMessage("4", tool_call_id=f"c{number}"))
+    history += [cache.wrap(model).bind_tools(TOOLS).invoke(history, THREAD), MORE]
+    cache.wrap(model).bind_tools(TOOLS).invoke(as_jsonb(history), THREAD)
+    before, sent = fake.requests[-2:]
+    assert all(request.tools == before.tools for request in fake.requests)
+    assert sent.raw.count(json.dumps(arguments, separators=(",", ":")).encode()) == 4
+    assert (sent.read_tokens >= before.input_tokens, len(sent.thinking)) == (True, 5)
+
+
+def test_another_users_prompt_behind_the_same_opening_is_no_change(fake, cache, model):
+    model, document = model.bind_tools(TOOLS), HumanMessage(DOCUMENT)
+    cache.wrap(model).invoke([opening("Ann")[0], document])
+    history = [opening("Bob")[0], document]
+    history += [model.invoke(history), MORE]
+    history += [cache.wrap(model).invoke(history), MORE]
+    model.invoke(history)
+    assert not fake.refusals
 
 
 @pytest.mark.parametrize("mode", ["observe", "off"])
-def test_where_nothing_is_bound_other_modes_change_no_byte(mode, fake, cache):
-    model = fake.chat_model("anthropic:claude-sonnet-4-6")
-    history, cache.mode = divided(model, cache), mode
+def test_other_modes_change_no_byte(mode, fake, cache, model):
+    for user in "Ann", "Bob":
+        history = [*opening(user), cache.wrap(model).invoke(opening(user)), MORE]
+    cache.mode = mode
     cache.wrap(model).invoke(history)
     model.invoke(history)
     assert fake.requests[-2].raw == fake.requests[-1].raw
-
-
-def test_orders_survive_jsonb_and_a_restart(fake, cache, other, model):
-    arguments = {"query": "x", "by": {"size": 1, "at": 2}}
-    history = [SystemMessage(RULES), HumanMessage("Begin.")]
-    for number, (worker, tools) in enumerate([(cache, TOOLS), (cache, TOOLS[::-1])] * 2):
-        fake.script(Reply(tool_calls=[{"name": "lookup", "args": arguments, "id": f"c{number}"}]))
-        history.append(worker.wrap(model).bind_tools(tools).invoke(history))
-        history.append(ToolMessage("4", tool_call_id=f"c{number}"))
-    other.wrap(model).bind_tools(TOOLS[::-1]).invoke(history)
-    assert [tool["name"] for tool in fake.requests[-1].body["tools"]] == [t["name"] for t in TOOLS]
-
-    history += [cache.wrap(model).bind_tools(TOOLS).invoke(history), MORE]
-    history = as_jsonb(history)
-    history += [cache.wrap(model).bind_tools(TOOLS).invoke(history), MORE]
-    LangCache(clock=fake.clock).wrap(model).bind_tools(TOOLS).invoke(as_jsonb(history))
-    before, sent = fake.requests[-2:]
-    assert sent.raw.count(json.dumps(arguments, separators=(",", ":")).encode()) == 4
-    assert sent.read_tokens >= before.input_tokens
-
-
-@pytest.mark.parametrize("mode", ["optimize", "observe", "off"])
-@pytest.mark.parametrize("kept", [(), ("model_name", "model_provider")], ids=["none", "some"])
-def test_without_its_record_only_orphaned_thinking_goes(
-    kept, mode, fake, cache, other, model, warnings
-):
-    history, other.mode = with_metadata(divided(model, cache), *kept), mode
-    fake.script(Reply("Yes.", thinking="Thought since."))
-    history += [other.wrap(model).invoke(history), MORE]
-    assert fake.requests[-1].thinking == []
-
-    other.wrap(model).invoke(history)  # the newest reply is still whole, as in a tool loop
-    assert pieces(fake.requests[-1]) == [f"{RULES}\nUser: Cy"]
-    assert fake.requests[-1].thinking == ["Thought since."]
-    assert sum("Store replies whole" in warning for warning in warnings()) == 1
-    assert history[2].content[0]["type"] == "thinking"
-
-
-@pytest.mark.parametrize("kept", [(), ("model_name", "model_provider")], ids=["none", "some"])
-def test_a_call_site_that_loses_records_stops_dividing(kept, fake, cache, model):
-    def ask(history):
-        return with_metadata([*history, cache.wrap(model).invoke(history), MORE], *kept)
-
-    def opening(user):
-        return [SystemMessage(f"{RULES}\nUser: {user}"), HumanMessage(f"I am {user}.")]
-
-    ask(opening("Ann"))
-    for user in "Bob", "Cy":
-        ask(ask(opening(user)))
-    sent = [(request.status, len(pieces(request))) for request in fake.requests[1:]]
-    assert sent == [(200, 2), (400, 1), (200, 1), (200, 1), (200, 1)]
-
-
-def test_the_applications_own_edit_is_raised_and_named(fake, cache, model):
-    history, thread = divided(model, cache), {"configurable": {"thread_id": "1"}}
-    history += [cache.wrap(model).invoke(history, thread), MORE]
-    edited = [SystemMessage(f"{RULES}\nUser: Di"), *history[1:]]
-    with pytest.raises(Exception, match="bound to a different conversation") as raised:
-        cache.wrap(model).invoke(edited, thread)
-    assert f"system_changed at system[0], character {len(RULES) + 7:,}" in raised.value.__notes__[0]
-    assert all(b'"thinking"' in request.raw for request in fake.refusals)
-    assert "append_only" in raised.value.__notes__[0]
-
-
-def test_appending_is_not_advised_for_an_edited_message(cache, model):
-    history, thread = divided(model, cache), {"configurable": {"thread_id": "1"}}
-    history += [cache.wrap(model).invoke(history, thread), MORE]
-    history[1] = history[1].model_copy(update={"content": "Another question."})
-    with pytest.raises(Exception, match="bound to a different conversation") as raised:
-        cache.wrap(model).invoke(history, thread)
-    assert "history_changed" in raised.value.__notes__[0]
-    assert "append_only" not in raised.value.__notes__[0]
-
-
-def test_conversations_that_share_only_examples_keep_their_own_layouts(fake, cache, other, model):
-    def opening(user):
-        examples = [HumanMessage(text(80, "example")), AIMessage("Like this.")]
-        return [SystemMessage(f"{RULES}\nUser: {user}"), *examples, HumanMessage(user)]
-
-    history = opening("Ann")
-    history += [other.wrap(model).invoke(history), MORE]
-    cache.wrap(model).invoke(opening("Bob"))
-    cache.wrap(model).invoke([SystemMessage(f"{RULES}\nUser: Cy"), HumanMessage("Hello.")])
-    assert statuses(fake, lambda: cache.wrap(model).invoke(history)) == [200]
-
-
-@pytest.mark.parametrize("mode", ["optimize", "off"])
-@pytest.mark.parametrize("second", ["openai:gpt-5.6-sol", "anthropic:claude-haiku-5-5"])
-def test_agents_that_share_a_history_each_keep_their_layout(second, mode, fake, cache, model):
-    history = divided(model, cache)
-    critic = cache.wrap(fake.chat_model(second))
-    history += [critic.invoke([SystemMessage(DOCUMENT), *history[1:]]), MORE]
-    cache.mode = mode
-    assert statuses(fake, lambda: cache.wrap(model).invoke(history)) == [200]
-    assert pieces(fake.requests[-1]) == [f"{RULES}\n", "User: Cy"]
-
-
-@pytest.mark.older_account
-@pytest.mark.parametrize("next_user", ["Cy", "Di"])
-@pytest.mark.parametrize("named", [True, False], ids=["agents", "nodes"])
-def test_agents_on_one_model_each_keep_their_system_prompt_divided(
-    named, next_user, fake, cache, model
-):
-    def turn(name, prompt, history):
-        if not named:
-            messages, config = [*history, MORE], {"metadata": {"langgraph_node": name}}
-            return [*messages, cache.wrap(model).invoke([SystemMessage(prompt), *messages], config)]
-        agent = create_agent(model, system_prompt=prompt, name=name)
-        return cache.wrap(agent).invoke({"messages": [*history, MORE]})["messages"]
-
-    for user in "Ann", "Bob", "Cy":
-        history = turn("clerk", f"{RULES}\nUser: {user}", [HumanMessage(f"I am {user}.")])
-    turn("clerk", f"{RULES}\nUser: {next_user}", turn("critic", DOCUMENT, history))
-    assert pieces(fake.requests[-1]) == [f"{RULES}\n", f"User: {next_user}"]
-    assert fake.requests[-1].read_tokens >= len(RULES) // 4
-
-
-def test_each_claude_endpoint_of_a_fallback_keeps_its_layout(fake, cache, model):
-    routes = cache.fallback(model, ROUTES["vertex"].model(fake), max_stay=0)
-    history = divided(routes, cache)
-    fake.fail(Fault(529), provider="anthropic")
-    fake.fail(Fault(400), provider="vertex", times=1)
-    history += [routes.invoke(history), MORE]
-    assert (fake.requests[-1].provider, len(pieces(fake.requests[-1]))) == ("vertex", 1)
-
-    fake.recover()
-    fake.fail(Fault(529), provider="vertex")
-    fake.clock.advance(3600)
-    routes.invoke(history)
-    assert (fake.requests[-1].provider, len(pieces(fake.requests[-1]))) == ("anthropic", 2)
-    assert len(fake.requests[-1].thinking) == 1
-    assert not fake.refusals
-
-
-def stored_conversation(record):
-    call = {"name": "lookup", "args": {"a": 1, "b": 2}, "id": "c1"}
-    reply = AIMessage("", tool_calls=[call], response_metadata={LAYOUT: record})
-    result = ToolMessage("4", tool_call_id="c1")
-    return [SystemMessage("rule " * 240 + "\nAnn."), HumanMessage("Begin."), reply, result]
-
-
-def test_a_record_of_format_1_gives_the_same_bytes(fake, model):
-    LangCache(mode="off").wrap(model).bind_tools(TOOLS).invoke(stored_conversation(FORMAT_1))
-    sent = fake.requests[0]
-    assert pieces(sent) == ["rule " * 240 + "\n", "Ann."]
-    assert [tool["name"] for tool in sent.body["tools"]] == ["count", "fetch", "lookup"]
-    assert b'{"b":2,"a":1}' in sent.raw
-    assert stored_form(read_layout(FORMAT_1)) == FORMAT_1
-
-
-def orders(*positions):
-    return {"argument_orders": pack_orders([array("I", positions).tobytes()])}
-
-
-DAMAGE = [
-    {"format": 2},
-    {"bound": "yes"},
-    {"texts": [["system", 9, 1205, [1201]], ["messages", 0, 6, [3]]]},
-    {"texts": [["system", 0, 1205, [7]]]},
-    {"texts": [["system", 0, 1205, [1201, 1201]], ["system", 0, 1205, [1205, 0]]]},
-    {"texts": [["system", -1, 2**70, "all"]]},
-    {"tool_order": [0, 0, 9]},
-    {"argument_orders": "not base64 é"},
-    {"argument_orders": pack_orders([bytes(2**23)])},
-    orders(7, 7),
-    orders(0),
-    {"shard": 2**32 - 1},
-]
-
-
-@pytest.mark.parametrize("route", ["anthropic", "openai-chat"])
-def test_a_damaged_or_foreign_record_never_changes_what_is_read(route, fake, cache):
-    model = ROUTES[route].model(fake).bind_tools(TOOLS)
-    model.invoke(stored_conversation(None))
-    for record in None, "text", [1], {}, {1: {2}}, FORMAT_1, *(FORMAT_1 | each for each in DAMAGE):
-        for cache.mode in "optimize", "off":
-            cache.wrap(model).invoke(stored_conversation(record))
-            assert as_read(fake.requests[-1].body) == as_read(fake.requests[0].body), record
-    assert not fake.refusals
-
-
-@pytest.mark.parametrize("mode", ["optimize", "off"])
-def test_an_unreadable_record_counts_as_lost(mode, fake, cache, model):
-    history, cache.mode = divided(model, cache), mode
-    history[2].response_metadata[LAYOUT] = {"format": 2}
-    assert statuses(fake, lambda: cache.wrap(model).invoke(history)) == [400, 200]
-
-
-def test_a_record_of_a_division_that_was_never_made_is_given_up(fake, cache, model):
-    record = divided(model, cache)[2].response_metadata[LAYOUT]
-    history = [SystemMessage(f"{RULES}\nUser: Di"), HumanMessage("Hello.")]
-    history += [model.invoke(history), MORE]
-    history[2].response_metadata[LAYOUT] = record
-    for expected in [400, 200], [200]:
-        answered = statuses(fake, lambda: history.extend([cache.wrap(model).invoke(history), MORE]))
-        assert (answered, len(pieces(fake.requests[-1]))) == (expected, 1)
-
-
-def test_an_unexplained_refusal_keeps_the_layout_that_thinking_needs(fake, cache, model):
-    history = divided(model, cache)
-    fake.fail(Fault(refuses="cache_control", message="Bad request"))
-    assert statuses(fake, lambda: cache.wrap(model).invoke(history)) == [400, 200]
-    assert pieces(fake.requests[-1]) == [f"{RULES}\n", "User: Cy"]
