@@ -124,6 +124,7 @@ class Attempt:
             reply.id,
             reply.miss_reason,
             reply.thinking > 0,
+            reply.dropped_thinking > 0,
         )
 
     def _diagnose(self, plan: Plan, result: Result, *, edited: bool) -> None:

@@ -93,6 +93,6 @@ async def quote_request(
         return None
     store, (_, prompt, context, _) = engine.store, prepared
     if store.shared:
-        await io.call(store.load, store.aload, keys_for(prompt, context, route))
+        await io.call(store.load, store.aload, keys_for(prompt, context, route, store))
     lookup = look_up(prompt, context, route, engine.settings, store, engine.clock.now())
     return quote(lookup, engine.settings)

@@ -8,6 +8,7 @@ from langcache import records
 from langcache.engine.preparation import Preparer
 from langcache.planning.context import Allowed, CallContext
 from langcache.planning.diagnosis.misses import Cause, Miss
+from langcache.planning.planner import Plan
 from langcache.planning.records import ROUTES, RouteState
 from langcache.planning.remedies import (
     DROP_OPTION,
@@ -73,6 +74,7 @@ class Repair:
         self._is_on = self._engine.settings.repair and context.mode == "optimize"
         self._state = route_state(self._route, self._engine.store)
         self.allowed = self._first = Allowed()
+        self._expects_check = False
 
     def begin(self, now: float) -> None:
         """Do what is known to be needed before any refusal."""
@@ -83,7 +85,8 @@ class Repair:
         for change in () if context.in_fallback else self.done:
             self._warn(change, "%s would have refused a request, so langcache %s.", change)
         repairs = max(state.checks_thinking_until, state.omits_until) > now and self._repairs()
-        allowed = first_attempt(state, now, repairs=repairs)
+        allowed = first_attempt(state, now)
+        self._expects_check = repairs and state.checks_thinking_until > now
         if repairs and state.omits_until > now:
             reasoning = self._read_reasoning()
             allowed = allowed._replace(left_out=self._omission.first(reasoning))
@@ -97,9 +100,13 @@ class Repair:
         left_out = self.allowed.left_out
         return self._read_reasoning().without(left_out) if left_out else self._body
 
-    def with_drop_option(self, body: Json, *, has_thinking: bool) -> Json | None:
-        """Add the provider's drop option, if this attempt is to have it."""
-        if not (self.allowed.drop_option and has_thinking) or DROP_OPTION in self.allowed.without:
+    def with_drop_option(self, body: Json, plan: Plan | None) -> Json | None:
+        """Add the provider's drop option, after a refusal or where one is to be expected.
+
+        It is never sent sooner, since it would turn the check on for an account that has none.
+        """
+        is_likely = self._expects_check and (plan is None or plan.lookup.may_hold_stale_thinking)
+        if not (self.allowed.drop_option or is_likely) or DROP_OPTION in self.allowed.without:
             return None
         return self._preparer.dialect.with_drop_option(body)
 

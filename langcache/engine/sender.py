@@ -48,6 +48,8 @@ class Sender:
         self.calls: list[Call] = []
         self.after: Quote | None = None
         """For the same prompt again, once the provider has answered."""
+        self.note: str | None = None
+        """For the error that the caller gets, which the model's class may wrap in another."""
         self.outgoing = Outgoing(request.body)
         self._preparer = Preparer(engine, self.dialect, route, request.account, messages, io)
         self._repair = Repair(self._preparer, request.body, context)
@@ -147,7 +149,7 @@ class Sender:
         arranged, prompt, context, appended = prepared
         if store.shared:
             fan_out.nominate(prompt)
-            wanted = keys_for(prompt, context, route), fan_out.lease, fan_out.patience
+            wanted = keys_for(prompt, context, route, store), fan_out.lease, fan_out.patience
             fan_out.leads = await self._io.call(store.load, store.aload, *wanted)
         now = engine.clock.now()
         plan = plan_request(prompt, context, route, engine.settings, store, now, os.urandom(8))
@@ -169,9 +171,7 @@ class Sender:
         """Add what is no part of the cached prefix."""
         if outgoing.appended:
             outgoing.body = outgoing.appended.finish(outgoing.body)
-        plan = outgoing.plan
-        has_thinking = plan is None or "thinking" in plan.lookup.given.history.first
-        if body := self._repair.with_drop_option(outgoing.body, has_thinking=has_thinking):
+        if body := self._repair.with_drop_option(outgoing.body, outgoing.plan):
             outgoing.body, outgoing.added = body, [*outgoing.added, DROP_OPTION]
         if self.context.kind == "prewarm":
             outgoing.body = self.dialect.warming(outgoing.body)
@@ -196,7 +196,7 @@ class Sender:
         if repair.try_again(refusal, sent):
             return True
         if refusal.edited:
-            error.add_note(repair.explanation())
+            self.note = repair.explanation()
         return False
 
     def _leave(self) -> None:

@@ -206,6 +206,8 @@ class _Invocation:
         except Exception as error:
             if self._intercepted:  # an attempt that failed is no answer
                 self._intercepted.kept.clear()
+            if (sender := self.active.sender) and sender.note:
+                error.add_note(sender.note)
             for_caller(error)
             raise
         finally:

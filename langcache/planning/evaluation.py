@@ -51,6 +51,8 @@ class Answer(NamedTuple):
     miss_reason: str | None = None
     thinks: bool = False
     """The reply holds signed thinking."""
+    dropped_thinking: bool = False
+    """The provider dropped some of the request's, since the prompt before it had changed."""
 
 
 class Result(NamedTuple):
@@ -228,8 +230,7 @@ def _conversation(
         input_tokens=tokens,
         open_tokens=open_tokens,
         cuts=prompt.cuts,
-        doomed=lookup.layout.thinking is Thinking.DOOMED
-        or (previous is not None and previous.doomed),
+        doomed=answer.dropped_thinking or lookup.layout.thinking is Thinking.DOOMED,
         tool_set=prompt.digest(prompt.tools.set_digest),
         given_tool_order=lookup.given.tools.order,
         tool_order=prompt.tools.order,

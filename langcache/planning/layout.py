@@ -77,6 +77,12 @@ def layout_keys(prompt: Prompt) -> list[Key]:
     return [key for at in texts for key in ((CUTS, _name(prompt, at)), *keys_for_text(prompt, at))]
 
 
+def likely_cuts(prompt: Prompt, snapshot: Snapshot) -> Cuts:
+    """Find where texts like this prompt's have been divided before."""
+    texts = _system_texts(prompt) + _opening_texts(prompt)
+    return {index: known_cuts(prompt, index, snapshot) for index in texts}
+
+
 def lay_out(at: Situation) -> Layout:
     """Choose a request's layout, and say what that means for the thinking in its reply."""
     given, match = at.given, at.match
@@ -130,9 +136,9 @@ def _later_turn(at: Situation, match: Match) -> _Choice:
 def _joined(at: Situation) -> _Choice:
     """While calls here are being divided, another worker has most likely divided this one."""
     given, cuts = at.given, {}
-    if at.now - at.site.variant.divided_at <= at.rules.ttls[0] and not given.tools.blocks:
-        texts = _system_texts(given) + _opening_texts(given)
-        cuts = {index: known_cuts(given, index, at.snapshot) for index in texts}
+    is_dividing = at.now - at.site.variant.divided_at <= at.rules.ttls[0]
+    if is_dividing and _may_divide(at) and not given.tools.blocks:
+        cuts = likely_cuts(given, at.snapshot)
     return _Choice(_long_enough(at, cuts), given.tools.order, given.orders, None, [])
 
 
@@ -196,7 +202,8 @@ def _is_doomed(given: Prompt, match: Match, changed_at: int | None) -> bool:
 
 
 def _may_divide(at: Situation) -> bool:
-    return at.rules.divides and at.settings.divide
+    """What `append_only` has left in front does not vary."""
+    return at.rules.divides and at.settings.divide and at.context.original is None
 
 
 def _divided(

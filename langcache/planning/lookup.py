@@ -107,6 +107,15 @@ class CacheLookup(Struct, frozen=True, kw_only=True):
         return self.match is not None and self.match.is_direct(self.given)
 
     @property
+    def may_hold_stale_thinking(self) -> bool:
+        """Its history has thinking, and is not known to have only grown."""
+        if "thinking" not in self.given.history.first:
+            return False
+        previous = self.previous
+        grew = previous is not None and self.same_head and self.kept_blocks >= previous.length
+        return not (previous and grew and self.is_direct and not previous.doomed)
+
+    @property
     def steps_back(self) -> bool:
         """It retries, edits or branches from an earlier turn, so it has no new reply."""
         prompt, previous = self.prompt, self.previous

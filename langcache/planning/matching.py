@@ -61,7 +61,7 @@ class ConversationMatcher:
         shared = self._shared_with(previous)
         if shared < previous.length and (earlier := snapshot.get(TEXTS, previous.digests.messages)):
             shared = self._history.shared_with(earlier)
-        return Match(previous, continues, shared)
+        return Match(previous, continues, shared, previous is threaded)
 
     def keys_to_load(self) -> list[bytes]:
         keys = [key for index in self._where_to_look() for key in self._keys_at(index)]

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from langcache.planning import cache_keys
 from langcache.planning.context import CallContext, Quote, Route, Settings
 from langcache.planning.costs import Rates
-from langcache.planning.layout import layout_keys
+from langcache.planning.layout import layout_keys, likely_cuts
 from langcache.planning.lifetime.ttl import TTL_BILLS, choose_ttl
 from langcache.planning.lookup import CacheLookup, layers_of, look_up, probes, quote
 from langcache.planning.matching import ConversationMatcher
@@ -67,13 +67,16 @@ class Plan(Struct, frozen=True, kw_only=True):
         return self.quote.rates.prompt_cost(lookup.tokens, read_tokens, written, self.ttl)
 
 
-def keys_for(prompt: Prompt, context: CallContext, route: Route) -> list[Key]:
-    """The records that `plan_request` may read, to fetch from a shared store in one trip."""
+def keys_for(prompt: Prompt, context: CallContext, route: Route, held: Snapshot) -> list[Key]:
+    """The records that `plan_request` may read, to fetch from a shared store in one trip.
+
+    `held` is this process's copy so far, which knows where texts are likely to be divided.
+    """
     role = role_key(prompt, context.origin)
     site, variant = site_keys(prompt, context, role)
     matcher = ConversationMatcher(prompt, context.origin, role)
-    history = len(prompt.history.blocks)
-    places = {*probes(prompt, context, history, None), *layers_of(prompt, True, False)}
+    history, divided = len(prompt.history.blocks), replace(prompt, cuts=likely_cuts(prompt, held))
+    places = {*probes(prompt, context, history, None), *layers_of(divided, True, False)}
     return [
         *((SITES, site), (SITES, variant), (TTL_BILLS, site + route.key)),
         *((CONVERSATIONS, key) for key in matcher.keys_to_load()),

@@ -178,11 +178,13 @@ def _policy(lookup: CacheLookup, write: Write | None, rates: Rates, ttl: int) ->
     saved = _saved_by_division(lookup) * rates.miss_cost(1, ttl)
     # Should the tail be wanted after all, it is paid for in full once more, in place of a read.
     risked = (write.ends[ALL] - write.ends[BEFORE_TAIL]) * (rates.input - rates.read)
-    if saved and site.variant.surplus + saved >= risked:
+    # Another worker may send a follow-up in another layout, and so lose a whole prompt.
+    needed = risked + rates.miss_cost(write.ends[ALL], ttl) - site.variant.surplus
+    if saved and saved >= needed:
         policy = choose_policy(evidence, write.ends, rates, ttl, assumed=BEFORE_TAIL)
     if policy < ALL:
         saved -= risked
-    return policy, min(saved, risked - site.variant.surplus) if saved else 0.0
+    return policy, min(saved, needed) if saved else 0.0
 
 
 def _saved_by_division(lookup: CacheLookup) -> int:

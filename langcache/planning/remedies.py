@@ -61,7 +61,7 @@ def next_remedy(refusal: Refusal, sent: Changes, allowed: Allowed) -> Allowed | 
 
 
 def _for_reasoning(refusal: Refusal, sent: Changes, allowed: Allowed) -> Allowed | None:
-    if refusal.edited and sent.takes_drop_option and not allowed.drop_option:
+    if refusal.edited and sent.takes_drop_option and not (sent.drop_option or allowed.drop_option):
         return allowed._replace(drop_option=True)
     if sent.reasoning_to_leave_out is not None:
         return allowed._replace(left_out=sent.reasoning_to_leave_out)
@@ -70,15 +70,10 @@ def _for_reasoning(refusal: Refusal, sent: Changes, allowed: Allowed) -> Allowed
     return None
 
 
-def first_attempt(route: RouteState, now: float, *, repairs: bool) -> Allowed:
+def first_attempt(route: RouteState, now: float) -> Allowed:
     """Choose the changes that a call starts with, by what its route has lately refused."""
     plain = route.unchanged_until > now
-    return Allowed(
-        markers=not plain,
-        append=not plain,
-        without=route.refused(now),
-        drop_option=repairs and route.checks_thinking_until > now,
-    )
+    return Allowed(markers=not plain, append=not plain, without=route.refused(now))
 
 
 def route_state(route: bytes, snapshot: Snapshot) -> RouteState:

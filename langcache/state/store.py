@@ -56,13 +56,6 @@ class Store:
     ) -> bool:
         return True
 
-    def shared_secret(self) -> bytes | None:
-        """A random key that is the same for every worker. `None` if no shared store answers."""
-        return None
-
-    async def ashared_secret(self) -> bytes | None:
-        return None
-
     def commit(self, updates: Iterable[Update]) -> None:
         """Apply the updates together. Other workers get them in the background."""
         now = self._now()

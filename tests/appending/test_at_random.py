@@ -20,7 +20,7 @@ ROUTES = {
     "responses": ("openai:gpt-6.2-sol", {"use_responses_api": True}),
     "chat": ("openai:gpt-5.2", {"use_responses_api": False}),
     "gemini": ("google_genai:gemini-2.5-flash", {}),
-    "self-hosted": ("self_hosted:llama", {}),
+    "self-hosted": ("openai:llama", {"base_url": "http://127.0.0.1/v1"}),
 }
 SEEDS = range(*map(int, os.environ.get("SEEDS", "0:5").split(":")))
 SHAPES = ["{}", "- {}", "Label: {}", "## {}", "<tag>{}</tag>", "  {}", "One. {}. Two."]

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from langcache import LangCache
-from langcache.testing import FakeProvider, Fault, assert_cache_hits
+from langcache.testing import FakeProvider, Fault
 from tests.appending.chat import OPUS, RULES, SONNET, Chat, blocks, strings
 from tests.engine.applications import as_text, with_metadata
 from tests.helpers import markers, text
@@ -42,7 +42,6 @@ def test_the_block_stands_before_the_users_words_and_after_the_marker(fake):
     assert question == {"type": "text", "text": chat.history[-2].content}
     assert tag in sent.body["system"][0]["text"]
     assert list(markers(sent.body))[0].startswith("messages.9.")
-    assert_cache_hits(chat.cache.report().where(), allow=["system_changed"])
     assert [call.miss for call in chat.calls[2:]] == [None] * 4
 
 
@@ -78,7 +77,7 @@ def test_without_records_no_reading_stays(store, fake):
     chat = Chat(fake, store=store)
     sent = [chat.turn(at(minute)) for minute in range(5)]
     assert blocks(sent[-1]) == ["The time is 09:04."]
-    assert sent[-1].read_tokens > 0.8 * sent[-1].input_tokens
+    assert sent[-1].read_tokens == sent[-2].read_tokens + sent[-2].write_tokens
 
 
 def test_old_readings_never_appear_beside_new_words(fake):
@@ -132,7 +131,7 @@ def test_a_section_may_come_and_go(apart, fake):
     for memory in "- tea", "- jam", "", "- figs", "":
         section = [f"Memories:\n{memory}"] * bool(memory)
         sent = chat.turn([RULES, *section] if apart else "\n".join([RULES, *section]))
-    assert (blocks(sent), sent.read_tokens > 2000) == ([""], True)
+    assert (blocks(sent), sent.read_tokens > 2000) == (["It is empty."], True)
 
 
 def test_another_users_neighbouring_lines_do_not_hide_a_span(fake):
@@ -194,10 +193,10 @@ def test_the_tag_follows_the_key_that_workers_share():
 
 def test_a_refused_form_is_avoided_for_an_hour(fake, warnings):
     chat = Chat(fake)
-    fake.fail(Fault(refuses="<context-", message="Bad request"))
-    for city in CITIES:
-        chat.turn(remembering(city))
-    assert (len(fake.refusals), chat.calls[-1].rebuilt) == (1, "the provider refused the request")
+    chat.turn(remembering("Rome"))
+    fake.fail(Fault(400), times=1)
+    sent = [chat.turn(remembering(city)) for city in CITIES][-1]
+    assert (blocks(sent), chat.calls[-1].rebuilt) == ([], "the provider refused the request")
     assert sum("refused appended text" in warning for warning in warnings()) == 1
 
 

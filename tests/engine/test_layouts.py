@@ -14,7 +14,7 @@ from tests.providers.routes import ROUTES
 
 SONNET = "anthropic:claude-sonnet-5-5"
 MORE = HumanMessage("And then?")
-THREAD = {"configurable": {"thread_id": "1"}}
+THREAD = {"metadata": {"thread_id": "1"}}
 
 
 def pieces(request):

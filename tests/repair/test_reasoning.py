@@ -14,7 +14,7 @@ from tests.providers.routes import ROUTES
 
 SONNET = "anthropic:claude-sonnet-5-5"
 MORE = HumanMessage("And then?")
-THREAD = {"configurable": {"thread_id": "1"}}
+THREAD = {"metadata": {"thread_id": "1"}}
 
 
 def chat(model, prompts, style="invoke", history=None):
@@ -47,12 +47,12 @@ def test_an_edited_past_costs_one_refusal_and_one_warning(route, style, fake, ca
 
 def test_the_assertions_catch_an_edit_that_was_repaired_without_a_refusal(fake, cache, claude):
     chat(claude, ["It is Monday.", "It is Tuesday."])
-    other = {"configurable": {"thread_id": "2"}}
+    other = {"metadata": {"thread_id": "2"}}
     history = [HumanMessage("Hello.")]
     history += [claude.invoke([SystemMessage("It is noon."), *history], other), MORE]
     claude.invoke([SystemMessage("It is night."), *history], other)
     assert statuses(fake)[-2:] == [200, 200]
-    with pytest.raises(AssertionError, match="system_changed"):
+    with pytest.raises(AssertionError, match=r"at system\[0\]"):
         assert_prefix_stable(cache.report(thread="2"))
 
 
@@ -132,7 +132,7 @@ def test_a_healthy_primary_keeps_a_thread_that_needs_a_repair(fake, cache):
 
 @pytest.mark.parametrize("name", ["apps/swarm_research", "apps/react_agent"])
 def test_a_recorded_application_finishes_on_four_workers(name):
-    path = needs.data(name + recordings.SUFFIX)
+    path = needs.shared(f"data/{name}{recordings.SUFFIX}")
     result = apps.run(path, apps.CLAUDE, "langcache", 4, thinking=True)
     assert result.totals.failed == 0
     assert result.totals.refusals <= len(result.fake.requests) / 10
