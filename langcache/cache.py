@@ -11,9 +11,8 @@ from langchain_core.language_models import BaseChatModel, LanguageModelInput
 from langchain_core.messages import AnyMessage
 from langchain_core.runnables import Runnable
 
-from langcache import providers
+from langcache import collector, providers
 from langcache.clock import Clock, SystemClock
-from langcache.collector import outside_collection
 from langcache.compaction.settings import INSTRUCTION, Compaction
 from langcache.engine.engine import Engine
 from langcache.engine.io import run
@@ -34,7 +33,7 @@ from langcache.planning.hashing import digester
 from langcache.planning.rules import TTL_SECONDS
 from langcache.planning.tables import TEXTS
 from langcache.providers.prices import Overrides, Prices
-from langcache.state.store import Store
+from langcache.state.urls import open_store
 from langcache.warn_once import WarnOnce
 
 if TYPE_CHECKING:
@@ -56,7 +55,7 @@ class LangCache:
             lifetime that it offers within that value, or else its shortest.
         keep_alive: Spend on pings, where they are expected to save more than they cost.
         prices: Overrides, by "model" or "provider:model".
-        store: A Redis URL, for workers to share what they know.
+        store: "sqlite:///state.db" or a Redis URL, for workers to share and keep what they know.
         log: A file that gets one JSON line for each call.
         on_alert: Called once for each incident.
         clock: Replaces the system's clock, in tests.
@@ -147,7 +146,7 @@ class LangCache:
             dialects=providers.checked(dialects),
             clock=clock,
             digest=digester(secret),
-            store=_open_store(store, clock),
+            store=open_store(store, clock),
             prices=price_list,
             ledger=Ledger(price_list, sinks, notices, labels),
             notices=notices,
@@ -155,7 +154,7 @@ class LangCache:
             on_request=on_request,
         )
         self._engine.on_close.append(own_clock.close)
-        weakref.finalize(self._engine, outside_collection, own_clock.close).atexit = False
+        weakref.finalize(self._engine, collector.outside_collection, own_clock.close).atexit = False
         self.handler = Handler(self._engine)
         """The LangChain callback handler."""
         self._installed = Handler(self._engine, precedence=-1)
@@ -171,6 +170,7 @@ class LangCache:
         engine, mode = self._engine, _one_of("mode", mode, get_args(Mode))
         engine.mode = engine.forced_mode or mode
         if engine.mode != "off":
+            collector.watch()
             model_patches.install()
         if engine.keep_alive and engine.mode != "optimize":
             engine.keep_alive.stop_all()
@@ -330,15 +330,3 @@ def _amount(name: str, value: float) -> float:
     if type(value) not in (int, float) or not 0 <= value < math.inf:
         raise ValueError(f"{name} must be a number, 0 or more, not {value!r}.")
     return value
-
-
-def _open_store(url: str | None, clock: Clock) -> Store:
-    if url is None:
-        return Store(clock)
-    if not str(url).startswith(("redis://", "rediss://", "unix://")):
-        raise ValueError("store must be None, or a redis://, rediss:// or unix:// URL.")
-    try:
-        from langcache.state.redis import RedisStore
-    except ImportError as error:
-        raise ImportError("A Redis store needs the extra langchain-prompt-cache[redis].") from error
-    return RedisStore(url, clock)

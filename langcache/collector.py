@@ -5,6 +5,7 @@ import gc
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 
 from langcache import forking
 
@@ -15,13 +16,12 @@ class _Collector:
     def __init__(self) -> None:
         self.after_fork()
         forking.watch(self)
-        gc.callbacks.append(self._on_phase)
 
     def after_fork(self) -> None:
         self.thread: int | None = None
         self.queued: list[Callable[[], object]] = []
 
-    def _on_phase(
+    def on_phase(
         self, phase: str, info: object, ident: Callable[[], int] = _thread.get_ident
     ) -> None:
         self.thread = ident() if phase == "start" else None  # globals are gone at exit
@@ -33,6 +33,12 @@ class _Collector:
 
 
 _collector = _Collector()
+
+
+@cache
+def watch() -> None:
+    """Start to follow collections. Until a call is handled, no finaliser has work for us."""
+    gc.callbacks.append(_collector.on_phase)
 
 
 def outside_collection(work: Callable[[], object]) -> None:

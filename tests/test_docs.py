@@ -56,7 +56,7 @@ def given(fake, cache):
 def test_a_pages_code_runs(page, fake_provider, prompt_cache, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(langchain.chat_models, "init_chat_model", fake_provider.chat_model)
-    monkeypatch.setattr("langcache.cache._open_store", lambda url, clock: Store(clock))
+    monkeypatch.setattr("langcache.cache.open_store", lambda url, clock: Store(clock))
     monkeypatch.setenv("CACHE_SECRET", "a secret")
     names = given(fake_provider, prompt_cache)
     for code in re.findall(r"^```python\n(.*?)^```", read(page), re.S | re.M):

@@ -1,1 +1,1 @@
-"""What is warm, learned and healthy: in memory, or in Redis."""
+"""What is warm, learned and healthy: in memory, or shared through a file or Redis."""

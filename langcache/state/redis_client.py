@@ -1,5 +1,6 @@
 """Talks to Redis as it is deployed: alone, as a cluster, or as shards behind a proxy."""
 
+import re
 import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,6 +10,9 @@ from redis import exceptions
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
+from langcache.state.encoding import Change
+
+NAMESPACE = "langcache:2:"
 READERS = 16
 """Round trips at once. More would only queue for the interpreter's lock."""
 _TWO_SLOTS = b"langcache:a", b"langcache:b"
@@ -20,15 +24,13 @@ _CAUSES: dict[type[Exception], str] = {
     exceptions.BusyLoadingError: "is still loading its data",
     exceptions.ClusterDownError: "says that its cluster is down",
     exceptions.TimeoutError: "does not answer before the timeout",
+    TimeoutError: "does not answer before the timeout",
     exceptions.ConnectionError: "does not answer",
     exceptions.ResponseError: "refuses a command",
 }
 
-Change = tuple[bytes, float] | None
-"""A value and its expiry, or a deletion."""
 
-
-class Client:
+class RedisClient:
     """Reads and writes many keys in one round trip. It connects at its first use."""
 
     def __init__(self, url: str, timeout: float) -> None:
@@ -40,37 +42,53 @@ class Client:
             self._redis: Any = redis.Redis.from_url(
                 url, retry=Retry(NoBackoff(), 0), **self._options
             )
-        except ValueError:  # its message may quote the password
-            raise ValueError("store is not a valid Redis URL.") from None
-        self.readers = max(1, min(READERS, self._redis.connection_pool.max_connections - 1))
-        """How many threads may read at once, and leave a connection for writing."""
+            pool = self._redis.connection_pool
+            pool.connection_class(**pool.connection_kwargs)  # checks the options, and sends nothing
+        except (TypeError, ValueError) as error:  # its message may quote the password
+            cause = "an option is unknown or has a bad value"
+            if re.search("Port|IPv|netloc", str(error)):
+                cause = "its host or port is malformed, or its password needs percent-encoding"
+            raise ValueError(f"store is not a valid Redis URL: {cause}.") from None
+        self.readers = max(1, min(READERS, pool.max_connections - 1))
         self._sharded: bool | None = None
         self._probing = threading.Lock()
 
     def read(
-        self, names: Sequence[bytes], lease: bytes | None, seconds: float
+        self, names: Sequence[str], lease: str | None, seconds: float, now: float
     ) -> tuple[list[bytes | None], bool]:
-        """The values, and whether `lease` was free. If so, it is now taken for `seconds`."""
-        pipeline = self._pipeline()
+        pipeline, names = self._pipeline(), [NAMESPACE + name for name in names]
         if self._sharded:
             for name in names:
                 pipeline.get(name)
         else:
             pipeline.mget(names)
         if lease:
-            pipeline.set(lease, b"", nx=True, px=max(1, round(seconds * 1000)))
+            pipeline.set(NAMESPACE + lease, b"", nx=True, px=max(1, round(seconds * 1000)))
         replies = pipeline.execute()
         leads = bool(replies.pop()) if lease else True
         return replies if self._sharded else replies[0], leads
 
-    def write(self, changes: Mapping[bytes, Change], now: float) -> None:
+    def write(self, changes: Mapping[str, Change], expected: object, now: float) -> bool:
+        """Shards have no common transaction, so another's write in this round trip may be lost."""
         pipeline = self._pipeline()
         for name, change in changes.items():
             if change and change[1] > now:
-                pipeline.set(name, change[0], px=round((change[1] - now) * 1000) + 1)
+                pipeline.set(NAMESPACE + name, change[0], px=round((change[1] - now) * 1000) + 1)
             else:
-                pipeline.delete(name)
+                pipeline.delete(NAMESPACE + name)
         pipeline.execute()
+        return True
+
+    def secret(self, offered: bytes) -> bytes | None:
+        """It has no expiry, so a Redis that evicts only expiring keys keeps it."""
+        pipeline, name = self._pipeline(), NAMESPACE + "secret"
+        pipeline.set(name, offered, nx=True)
+        pipeline.get(name)
+        secret: bytes | None = pipeline.execute()[1]
+        return secret
+
+    def explain(self, error: Exception) -> str:
+        return f"Redis {_cause_of(error)}"
 
     def close(self) -> None:
         if isinstance(self._redis, redis.RedisCluster):
@@ -104,7 +122,6 @@ class Client:
         return False
 
 
-def cause_of(error: BaseException) -> str:
-    """What went wrong, in words of our own, since the error's may quote a password or a value."""
+def _cause_of(error: BaseException) -> str:
     known = next((words for kind, words in _CAUSES.items() if isinstance(error, kind)), None)
-    return known or (cause_of(error.__cause__) if error.__cause__ else "cannot be used")
+    return known or (_cause_of(error.__cause__) if error.__cause__ else "cannot be used")

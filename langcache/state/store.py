@@ -56,24 +56,27 @@ class Store:
     ) -> bool:
         return True
 
+    def shared_secret(self) -> bytes | None:
+        """A random key that is the same for every worker. `None` if no shared store answers."""
+        return None
+
+    async def ashared_secret(self) -> bytes | None:
+        return None
+
     def commit(self, updates: Iterable[Update]) -> None:
         """Apply the updates together. Other workers get them in the background."""
         now = self._now()
         with self._lock:
             for update in updates:
-                table, key, record, weight = update.table, update.key, update.record, update.weight
-                if update.change:
-                    old = self.get(table, key)
-                    if (record := update.change(old)) is old:
-                        continue
+                table, key = update.table, update.key
                 if table is TEXTS:
-                    self.texts.drop(key) if record is None else self.texts.put(key, record, weight)
+                    self._commit_text(update)
                     continue
-                expires = now + (update.lifetime or table.lifetime)
-                held = None if record is None else (record, expires, weight)
-                self._tables[table].hold(key, held)
+                old = self._tables[table].get(key)
+                if changed := (held := applied(update, old, now)) is not old or not update.change:
+                    self._tables[table].hold(key, held)
                 if self.shared and not key.startswith(PRIVATE):
-                    self._publish(table, key, held)
+                    self._publish(update, held, changed)
 
     def release(self, lease: bytes) -> None:
         """Give up a lease early, without waiting."""
@@ -82,5 +85,22 @@ class Store:
         """Forget all text, send what is pending, and let go of connections."""
         self.texts.clear()
 
-    def _publish(self, table: Table[Any], key: bytes, held: Held | None) -> None:
+    def _commit_text(self, update: Update) -> None:
+        key, text = update.key, update.record
+        if update.change and (text := update.change(old := self.texts.get(key))) is old:
+            return
+        self.texts.drop(key) if text is None else self.texts.put(key, text, update.weight)
+
+    def _publish(self, update: Update, held: Held | None, changed: bool) -> None:
         """Pass a change on to other workers, without waiting."""
+
+
+def applied(update: Update, held: Held | None, now: float) -> Held | None:
+    """What is held after an update: the same object, if its function changed nothing."""
+    record = update.record
+    if update.change:
+        old = held[0] if held and held[1] > now else None
+        if (record := update.change(old)) is old:
+            return held
+    expires = now + (update.lifetime or update.table.lifetime)
+    return None if record is None else (record, expires, update.weight)

@@ -4,6 +4,7 @@ import time
 
 import pytest
 
+from langcache.state.shared import SharedStore
 from tests import needs
 
 PASSWORD = "hunter2-secret"
@@ -44,7 +45,7 @@ def wait_until(condition, seconds=30):
 
 
 def settle(*caches):
-    """Wait for what the caches send to Redis in the background."""
+    """Wait for what the caches send to their store in the background."""
     for cache in caches:
         wait_until(lambda store=cache._engine.store: not getattr(store, "_flusher", None))
 
@@ -59,5 +60,32 @@ def server(tmp_path):
 
 @pytest.fixture
 def patient(monkeypatch):
-    """A loaded test machine must not pass for a slow Redis."""
-    monkeypatch.setattr("langcache.state.redis.TIMEOUT_S", 10)
+    """A loaded test machine must not pass for a slow store."""
+    monkeypatch.setattr("langcache.state.shared.TIMEOUT_S", 10)
+
+
+@pytest.fixture
+def restless(monkeypatch):
+    monkeypatch.setattr("langcache.state.shared.REST_S", 0.01)
+
+
+@pytest.fixture
+def file_url(tmp_path):
+    return f"sqlite:///{tmp_path / 'state.db'}"
+
+
+@pytest.fixture(params=["sqlite", "redis"])
+def shared_url(request, patient, file_url):
+    return request.getfixturevalue("server").url if request.param == "redis" else file_url
+
+
+@pytest.fixture
+def reads(monkeypatch):
+    """Gains an entry for each load that a shared store has answered."""
+    answered, read = [], SharedStore._read
+    monkeypatch.setattr(SharedStore, "_read", lambda *a: answered.append(read(*a)) or answered[-1])
+    return answered
+
+
+def flushed(*stores):
+    wait_until(lambda: not any(store._flusher for store in stores))

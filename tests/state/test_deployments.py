@@ -1,5 +1,6 @@
 """Redis as it is deployed: as a cluster, under many threads, and misconfigured."""
 
+import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
@@ -44,14 +45,24 @@ def test_workers_share_through_a_cluster(cluster, fake, patient, warnings):
     assert warnings() == []
 
 
-def test_more_threads_than_connections_take_turns(server, fake, patient, warnings):
+def test_calls_go_on_while_one_node_is_frozen(cluster, fake, warnings, restless):
+    with LangCache(store=cluster[0].url, clock=fake.clock) as cache:
+        model = cache.wrap(fake.chat_model(CLAUDE))
+        history = converse(model, 1)
+        cluster[1].process.send_signal(signal.SIGSTOP)
+        wait_until(lambda: converse(model, 1, history, tokens=5) and warnings())
+    assert fake.requests[-1].read_tokens == fake.requests[-2].input_tokens
+    assert ["Redis" in warning for warning in warnings()] == [True]
+
+
+def test_more_threads_than_connections_take_turns(server, fake, patient, warnings, reads):
     with LangCache(store=f"{server.url}?max_connections=3", clock=fake.clock) as cache:
         model = cache.wrap(fake.chat_model(CLAUDE))
         model.invoke("Hello")
         server.client.client_pause(200)
         with ThreadPoolExecutor(40) as pool:
             list(pool.map(model.invoke, map(str, range(40))))
-    assert server.client.info("commandstats")["cmdstat_mget"]["calls"] == 41
+    assert len(reads) == 41
     assert not any("Redis" in warning for warning in warnings())
 
 

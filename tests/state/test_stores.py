@@ -1,4 +1,4 @@
-"""One suite for both stores: one process in memory, or three that take turns and share Redis."""
+"""One suite for all stores: one worker in memory, or three that share a file or Redis in turn."""
 
 import asyncio
 import itertools
@@ -13,7 +13,6 @@ from langchain_core.messages import HumanMessage
 from benchmarks.prefixes import OLDER_ACCOUNT
 from benchmarks.workloads import HEALTHY, LEAKING
 from langcache import LangCache
-from langcache.state import redis as redis_store
 from langcache.testing import FakeProvider, Reply
 from tests.helpers import LOOKUP, SYSTEM, converse, text
 from tests.state.conftest import PASSWORD, settle, wait_until
@@ -38,9 +37,11 @@ class Workers:
         return [call for cache in self.caches for call in cache.report().calls]
 
 
-@pytest.fixture(params=["memory", "redis"])
-def url(request, patient):
-    return request.getfixturevalue("server").url if request.param == "redis" else None
+@pytest.fixture(params=["memory", "sqlite", "redis"])
+def url(request, patient, file_url):
+    if request.param == "redis":
+        return request.getfixturevalue("server").url
+    return file_url if request.param == "sqlite" else None
 
 
 def bill(workload, url):
@@ -114,17 +115,13 @@ def test_redis_holds_versioned_expiring_keys_and_no_text(server, fake, patient):
     assert b"swordfish" not in stored and SYSTEM.content[:12].encode() not in stored
 
 
-def test_a_call_makes_one_round_trip_before_it_is_sent(server, fake, patient):
-    workers = Workers(fake, server.url)
-    converse(workers, 6)
-    assert server.client.info("commandstats")["cmdstat_mget"]["calls"] == 6
+def test_a_call_makes_one_round_trip_before_it_is_sent(shared_url, fake, reads):
+    converse(Workers(fake, shared_url), 6)
+    assert len(reads) == 6
 
 
 @pytest.mark.parametrize("trouble", ["down", "slow"])
-async def test_calls_go_on_without_redis_and_it_recovers(
-    trouble, server, fake, warnings, monkeypatch
-):
-    monkeypatch.setattr(redis_store, "REST_S", 0.05)
+async def test_calls_go_on_without_redis_and_it_recovers(trouble, server, fake, warnings, restless):
     cache = LangCache(store=server.url, clock=fake.clock)
     model = cache.wrap(fake.chat_model(CLAUDE))
     history = converse(model, 2)
@@ -135,15 +132,29 @@ async def test_calls_go_on_without_redis_and_it_recovers(
     assert fake.requests[-1].read_tokens == fake.requests[-2].input_tokens
     server.start() if trouble == "down" else server.process.send_signal(signal.SIGCONT)
     server.client.flushall()
-    wait_until(lambda: converse(model, 1) and not cache._engine.store._down)
-    assert server.client.keys("langcache:2:site:*")
+    wait_until(lambda: converse(model, 1) and server.client.keys("langcache:2:site:*"))
     [warning] = warnings()
     assert "Redis does not answer" in warning and PASSWORD not in warning
 
 
-def test_a_bad_url_does_not_show_its_password():
-    with pytest.raises(ValueError, match="not a valid Redis URL") as raised:
-        LangCache(store=f"redis://:{PASSWORD}@127.0.0.1:port")
+@pytest.mark.parametrize(
+    ("bad", "cause"),
+    [
+        (f"redis://:{PASSWORD}@127.0.0.1:port", "host or port"),
+        (f"redis://:{PASSWORD}/@127.0.0.1", "percent-encoding"),
+        (f"redis://:{PASSWORD}@127.0.0.1?colour=red", "an option is unknown"),
+        (f"postgresql://me:{PASSWORD}@127.0.0.1", "sqlite:///relative.db"),
+        ("state.db", "sqlite:///relative.db"),
+        ("sqlite://state.db", "three slashes"),
+        ("sqlite:///", "names a folder"),
+        ("sqlite:///.", "names a folder"),
+        ("sqlite:///:memory:", "store=None"),
+        ("sqlite:///state.db?mode=ro", "no options"),
+    ],
+)
+def test_a_bad_url_is_explained_without_its_password(bad, cause):
+    with pytest.raises(ValueError, match=cause) as raised:
+        LangCache(store=bad)
     assert PASSWORD not in str(raised.value)
 
 
@@ -175,5 +186,33 @@ asyncio.run(model.ainvoke("other " * 20000))
 """
 
 
-def test_a_forked_worker_starts_afresh(server):
-    assert subprocess.run([sys.executable, "-c", FORKING, server.url], timeout=120).returncode == 0
+def test_a_forked_worker_starts_afresh(shared_url):
+    assert subprocess.run([sys.executable, "-c", FORKING, shared_url], timeout=120).returncode == 0
+
+
+NIGHTLY = """
+import sys
+from langcache import LangCache
+from langcache.state import shared
+from langcache.testing import FakeProvider
+from tests.helpers import text
+
+shared.TIMEOUT_S, fake = 10, FakeProvider()
+start, cache = fake.clock.now(), LangCache(store=sys.argv[1] or None, clock=fake.clock)
+model = cache.wrap(fake.chat_model("anthropic:claude-sonnet-5-5"))
+for day in sys.argv[2]:
+    fake.clock.set(start + int(day) * 86400), fake.requests.clear()
+    for number in range(30):
+        model.invoke(text(3000, f"{day} {number}"))
+        fake.clock.advance(60)
+    print(sum(request.write_tokens > 0 for request in fake.requests))
+"""
+
+
+def test_a_nightly_job_learns_as_if_it_had_never_stopped(file_url, pytestconfig):
+    def needless_writes(url, days):
+        command = [sys.executable, "-c", NIGHTLY, url, days]
+        return [*map(int, subprocess.check_output(command, cwd=pytestconfig.rootpath).split())]
+
+    first, second = needless_writes(file_url, "0") + needless_writes(file_url, "1")
+    assert second < first and [first, second] == needless_writes("", "01")

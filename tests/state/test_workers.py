@@ -10,16 +10,16 @@ from langchain_core.messages import HumanMessage, ToolMessage
 from benchmarks.prefixes import OLDER_ACCOUNT
 from benchmarks.workloads import HEALTHY, LEAKING
 from langcache import LangCache
-from langcache.state import redis as redis_store
+from langcache.state import shared
 from langcache.testing import FakeProvider, Reply, VirtualClock
 from tests.helpers import LOOKUP, SYSTEM, text
 from tests.state.conftest import settle
 
 
-def work(pipe, provider_url, redis_url):
-    redis_store.TIMEOUT_S = 10
+def work(pipe, provider_url, store_url):
+    shared.TIMEOUT_S = 10
     clock = VirtualClock()
-    cache = LangCache(store=redis_url, keep_alive=True, clock=clock)
+    cache = LangCache(store=store_url, keep_alive=True, clock=clock)
     model = cache.wrap(FakeProvider().chat_model("anthropic:claude-sonnet-5-5", via=provider_url))
     while True:
         now, messages, tools = pipe.recv()
@@ -30,12 +30,12 @@ def work(pipe, provider_url, redis_url):
 
 
 class Pool:
-    def __init__(self, fake, provider_url, redis_url, size):
+    def __init__(self, fake, provider_url, store_url, size):
         self.fake, self.workers, self._turn = fake, [], itertools.count()
         context = multiprocessing.get_context("spawn")
         for _ in range(size):
             ours, theirs = context.Pipe()
-            process = context.Process(target=work, args=(theirs, provider_url, redis_url))
+            process = context.Process(target=work, args=(theirs, provider_url, store_url))
             process.start()
             theirs.close()
             self.workers.append((process, ours))
@@ -97,15 +97,17 @@ class Pool:
         return pings
 
 
-def test_four_workers_bill_as_one_and_survive_losses(server):
+def test_four_workers_bill_as_one_and_survive_losses(shared_url, request, tmp_path):
+    is_redis = shared_url.startswith("redis")
+    lose = request.getfixturevalue("server").kill if is_redis else (tmp_path / "state.db").unlink
     bills = []
-    for size, redis_url in (1, None), (4, server.url):
+    for size, store_url in (1, None), (4, shared_url):
         fake = FakeProvider(assume=OLDER_ACCOUNT)
-        with fake.serve() as url, Pool(fake, url, redis_url, size) as pool:
+        with fake.serve() as url, Pool(fake, url, store_url, size) as pool:
             assert pool.run_slow_tools() == [1, 1, 1]
             pool.run_mix(seed=0)
             bills.append(fake.input_cost_usd)
-            if redis_url:
-                assert pool.run_mix(seed=1, midway={15: pool.kill_one, 40: server.kill}) > 40
+            if store_url:
+                assert pool.run_mix(seed=1, midway={15: pool.kill_one, 40: lose}) > 40
         assert {request.status for request in fake.requests} == {200}
-    assert bills[1] == pytest.approx(bills[0], rel=0.02)
+    assert bills[1] == pytest.approx(bills[0], rel=0.01)
