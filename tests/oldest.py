@@ -17,6 +17,7 @@ CORE = [
     "hooks/test_build_request.py",
     "hooks/test_call_styles.py",
     "hooks/test_graphs.py",
+    "hooks/test_pickling.py",
     "hooks/test_ways_in.py",
     "ledger/test_metrics.py",
     "providers/test_conformance.py",

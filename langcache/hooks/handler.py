@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from contextvars import ContextVar
 from operator import attrgetter
 from typing import Any, cast
-from uuid import UUID
+from uuid import UUID, uuid4
+from weakref import WeakValueDictionary
 
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.messages import BaseMessage
@@ -12,16 +13,18 @@ from langchain_core.outputs import LLMResult
 from langchain_core.tracers.context import register_configure_hook
 from msgspec.structs import replace
 
+from langcache import collector
 from langcache.engine.engine import Engine
 from langcache.engine.stages import Stage
 from langcache.hooks import model_patches, runs
 from langcache.hooks.guard import or_else
-from langcache.hooks.origin import context_of, note_caller
+from langcache.hooks.origin import context_of, note_caller, with_thread
 from langcache.hooks.pipeline import book_unreached
 from langcache.hooks.tracing import trace_for
 from langcache.ledger.booking import new_call
 from langcache.planning.context import CallContext
 from langcache.records import binds_to_our_changes
+from langcache.warn_once import WarnOnce
 
 
 class _Installed:
@@ -35,7 +38,18 @@ class _Installed:
         return self.handler
 
 
-AMBIENT: ContextVar[BaseCallbackHandler | None] = ContextVar("langcache_handler", default=None)
+class _Ambient:
+    """A ContextVar that is pickled by name, so that cloudpickle can take a wrapped function."""
+
+    def __init__(self) -> None:
+        variable: ContextVar[Any] = ContextVar("langcache_handler", default=None)
+        self.get, self.set, self.reset = variable.get, variable.set, variable.reset
+
+    def __reduce__(self) -> str:
+        return "AMBIENT"
+
+
+AMBIENT = cast("ContextVar[BaseCallbackHandler | None]", _Ambient())
 """Joins every run that starts in this context, whatever callbacks that run is given."""
 INSTALLED = _Installed()
 register_configure_hook(AMBIENT, inheritable=True)
@@ -60,9 +74,12 @@ class Handler(runs.BaseHandler):
         self.plain = self
         """The same without the stages that one way in added."""
         self._patched: set[tuple[str, int]] = set()
+        self._id = uuid4()
+        _handlers[self._id] = self
 
     def with_stages(self, *stages: Stage) -> "Handler":
         """A handler that also runs these, outermost first."""
+        collector.watch()  # a stage runs in every mode
         handler = Handler(self.engine, self.precedence + len(stages))
         handler.stages, handler.plain = (*self.stages, *stages), self.plain
         return handler
@@ -73,11 +90,11 @@ class Handler(runs.BaseHandler):
     def __copy__(self) -> "Handler":
         return self
 
-    def __reduce__(self) -> str:
-        raise TypeError(
-            "langcache's handler belongs to one process and cannot be pickled. Make a LangCache "
-            "in each process, and wrap there."
-        )
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A reference to this handler. An installed one joins each run anyway, so it needs none."""
+        if self.precedence < 0:
+            return BaseCallbackHandler, ()
+        return _unpickled, (self._id,)
 
     def ambient(self) -> BaseCallbackHandler:
         """What to set `AMBIENT` to. A plain wrapper inside a compacting one changes nothing."""
@@ -94,7 +111,9 @@ class Handler(runs.BaseHandler):
         **kwargs: Any,
     ) -> None:
         structured = "ls_structured_output_format" in (kwargs.get("options") or ())
-        run = runs.Run(self, messages[0], metadata or {}, run_id, structured=structured)
+        run = runs.Run(
+            self, messages[0], with_thread(metadata or {}), run_id, structured=structured
+        )
         if run.context.mode != "off" and (trace := trace_for(run_id, run.context.kind)):
             origin = run.context.origin._replace(observers=(trace.add,))
             run.context = replace(run.context, origin=origin)
@@ -103,6 +122,7 @@ class Handler(runs.BaseHandler):
         if seen not in self._patched and (
             self.stages or run.context.mode != "off" or binds_to_our_changes(messages[0])
         ):
+            collector.watch()
             model_patches.install(every_class=bool(self.stages))
             self._patched.add(seen)
         run.announce()
@@ -123,3 +143,19 @@ class Handler(runs.BaseHandler):
 
     def on_llm_error(self, error: BaseException, *, run_id: UUID, **kwargs: Any) -> None:
         runs.end(run_id, self)
+
+
+_handlers: WeakValueDictionary[UUID, Handler] = WeakValueDictionary()
+_notices = WarnOnce()
+
+
+def _unpickled(handler_id: UUID) -> BaseCallbackHandler:
+    """The handler itself in its own process or a fork, and elsewhere one that does nothing."""
+    if handler := _handlers.get(handler_id):
+        return handler
+    message = (
+        "A model or config was unpickled in a process that lacks its LangCache. To cache its "
+        "calls, make a LangCache in this process, and wrap the model again or install it."
+    )
+    _notices.warn(message, message)
+    return BaseCallbackHandler()

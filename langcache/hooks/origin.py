@@ -20,6 +20,9 @@ _LIBRARIES = re.compile(
     r"(langchain|langgraph|langsmith|langcache|langfuse|deepagents|opentelemetry|openinference"
     r"|wrapt|tenacity|pydantic|anyio|langserve|fastapi|starlette|uvicorn)(_\w+)?$"
 )
+_CHAT_MODELS = "langchain_core.language_models.chat_models"
+_CALLBACK_DEPTH = 16
+"""Frames from a model's `invoke` or `stream` to a callback, with room for tracers' wrappers."""
 _CALLER: ContextVar[str | None] = ContextVar("langcache_caller", default=None)
 
 
@@ -49,6 +52,19 @@ def context_of(
         kind="summary" if purpose == "summarization" else "call",
         structured=structured,
     )
+
+
+def with_thread(metadata: dict[str, Any]) -> dict[str, Any]:
+    """From within a callback. A model tells no handler of its `configurable`, so the stack must."""
+    frame = None if "thread_id" in metadata else sys._getframe(1)
+    for _ in range(_CALLBACK_DEPTH):
+        if frame is None:
+            break
+        if frame.f_globals.get("__name__") == _CHAT_MODELS and "config" in frame.f_code.co_varnames:
+            thread = (frame.f_locals["config"] or {}).get("configurable", {}).get("thread_id")
+            return metadata if thread is None else metadata | {"thread_id": thread}
+        frame = frame.f_back
+    return metadata
 
 
 def _mode(engine: Engine, wanted: Any) -> Mode:

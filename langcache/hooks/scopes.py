@@ -7,6 +7,8 @@ stays as it is. Like those in `guard`, these call nothing of ours unguarded.
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import aclosing, closing
 from contextvars import ContextVar
+from functools import partial
+from operator import methodcaller
 from typing import Any
 
 from langcache.hooks.guard import Function, guard_before
@@ -15,7 +17,7 @@ Value = Callable[[], object]
 
 
 def around_call(target: Function, variable: ContextVar[Any], value: Value) -> Function:
-    value = guard_before(variable.get, value)
+    value = guard_before(partial(methodcaller("get"), variable), value)
 
     def guarded(*args: Any, **kwargs: Any) -> Any:
         token = variable.set(value())
@@ -28,7 +30,7 @@ def around_call(target: Function, variable: ContextVar[Any], value: Value) -> Fu
 
 
 def around_async_call(target: Function, variable: ContextVar[Any], value: Value) -> Function:
-    value = guard_before(variable.get, value)
+    value = guard_before(partial(methodcaller("get"), variable), value)
 
     async def guarded(*args: Any, **kwargs: Any) -> Any:
         token = variable.set(value())

@@ -7,7 +7,7 @@ from typing import Any
 
 from langchain_core.callbacks import BaseCallbackManager
 from langchain_core.language_models import BaseChatModel
-from langchain_core.runnables import Runnable, RunnableBinding
+from langchain_core.runnables import Runnable, RunnableBinding, RunnableConfig
 from langchain_core.tools import StructuredTool, Tool
 
 from langcache.hooks import scopes
@@ -49,7 +49,7 @@ def wrap(target: Any, handler: Handler) -> Any:
         if isinstance(target, Pregel):
             return with_handlers(target, [handler])
         # `with_config` would replace the callbacks of the run around it, and stop its streaming.
-        return Attached(bound=target, config_factories=[lambda _: {"callbacks": [handler]}])
+        return Attached(bound=target, config_factories=[partial(_config_with, handler)])
     if callable(target) and not isinstance(target, type):
         return _wrap_function(target, handler)
     hint = " Compile the graph first." if hasattr(target, "compile") else ""
@@ -57,6 +57,10 @@ def wrap(target: Any, handler: Handler) -> Any:
         "wrap() takes a chat model, a chain, a compiled graph or a node function, "
         f"not {type(target).__name__}.{hint}"
     )
+
+
+def _config_with(handler: Handler, config: object) -> RunnableConfig:
+    return {"callbacks": [handler]}
 
 
 def _wrap_model(model: BaseChatModel, handler: Handler) -> BaseChatModel:

@@ -78,12 +78,18 @@ def test_no_thread_outlives_its_cache(closed, keep_alive, fake):
 
 
 OFF = """
+import gc
 import anthropic
+from langgraph.graph import StateGraph
+before = StateGraph.compile, [*gc.callbacks]
 from langcache import Compaction, LangCache
 from langcache.testing import FakeProvider
 model = FakeProvider().chat_model("anthropic:claude-sonnet-5-5")
 LangCache().wrap(model).invoke("Hi")
 assert not hasattr(type(model)._generate, "langcache_shim")
+LangCache().install()
+model.invoke("Hi")
+assert (StateGraph.compile, gc.callbacks) == before
 LangCache().wrap(model, compact=Compaction(trigger=9000, keep=1000)).invoke("Hi")
 assert not hasattr(anthropic.Anthropic.request, "langcache_patch")
 """
@@ -92,3 +98,18 @@ assert not hasattr(anthropic.Anthropic.request, "langcache_patch")
 def test_mode_off_patches_only_what_it_needs():
     environment = os.environ | {"LANGCACHE_MODE": "off"}
     assert subprocess.run([sys.executable, "-c", OFF], env=environment).returncode == 0
+
+
+SWITCHED = """
+import gc
+from langcache import LangCache
+from langcache.testing import FakeProvider
+cache, before = LangCache(mode="off"), len(gc.callbacks)
+model = cache.wrap(FakeProvider().chat_model("anthropic:claude-sonnet-5-5"))
+model.invoke("Hi", {"metadata": {"langcache_mode": "optimize"}})
+assert len(gc.callbacks) == before + 1 and cache.report().calls
+"""
+
+
+def test_a_run_that_leaves_mode_off_gets_the_patches():
+    assert subprocess.run([sys.executable, "-c", SWITCHED]).returncode == 0

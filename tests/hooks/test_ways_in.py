@@ -259,3 +259,20 @@ def test_the_environment_can_stop_all_changes(mode, records, bare, fake, monkeyp
 def test_bad_configuration_raises_at_construction(options, message):
     with pytest.raises((ValueError, TypeError, OSError), match=message):
         LangCache(**options)
+
+
+async def test_a_bare_model_takes_its_thread_from_configurable(fake, cache):
+    model = cache.wrap(fake.chat_model("anthropic:claude-sonnet-5-5"))
+
+    def on(thread, **more):
+        return {"configurable": {"thread_id": thread}, **more}
+
+    model.invoke("Hi", on("a"))
+    list(model.stream("Hi", on("b")))
+    await model.bind(stop=["x"]).ainvoke("Hi", on("c"))
+    [_ async for _ in model.astream("Hi", on("d"))]
+    model.batch(["Hi"], [on("e")])
+    cache.fallback(model, fake.chat_model("openai:gpt-5.6-sol")).invoke("Hi", on("f"))
+    model.invoke("Hi", on("outranked", metadata={"thread_id": "g"}))
+    model.invoke("Hi")
+    assert [call.thread for call in cache.report().calls] == [*"abcdefg", None]
