@@ -44,8 +44,19 @@ NOT_EXECUTABLE, NOT_FOUND, KILLED = 126, 127, 128  # as shells have them
     multiple=True,
     help="Split the spend by this key of each run's metadata. Repeats.",
 )
+@click.option(
+    "--store",
+    metavar="URL",
+    help="Keep what is learned in sqlite:///FILE or Redis. The default is a temporary file.",
+)
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
-def run(mode: str | None, log: Path | None, labels: Sequence[str], command: Sequence[str]) -> None:
+def run(
+    mode: str | None,
+    log: Path | None,
+    labels: Sequence[str],
+    store: str | None,
+    command: Sequence[str],
+) -> None:
     """Run a Python program and its children with langcache installed, then print the report."""
     from langcache.ledger.labels import check_labels
 
@@ -54,13 +65,14 @@ def run(mode: str | None, log: Path | None, labels: Sequence[str], command: Sequ
     except (TypeError, ValueError) as error:
         raise click.BadParameter(str(error), param_hint="--label") from None
     with tempfile.TemporaryDirectory(prefix="langcache-", ignore_cleanup_errors=True) as folder:
+        store = _checked(f"sqlite:///{Path(folder, 'state.db')}" if store is None else store)
         log = _writable(log) or Path(folder, "calls.jsonl")
         log.touch()
         start = log.stat().st_size
         paths = str(STARTUP), os.environ.get("PYTHONPATH")
         added = {
             "PYTHONPATH": os.pathsep.join(filter(None, paths)),
-            "LANGCACHE_RUN": json.dumps({"log": str(log), "labels": labels}),
+            "LANGCACHE_RUN": json.dumps({"log": str(log), "labels": labels, "store": store}),
             **({"LANGCACHE_MODE": mode} if mode else {}),
         }
         try:
@@ -76,6 +88,18 @@ def run(mode: str | None, log: Path | None, labels: Sequence[str], command: Sequ
         signal.signal(-status, signal.SIG_DFL)
         signal.raise_signal(-status)
     sys.exit(status if status >= 0 else KILLED - status)
+
+
+def _checked(url: str) -> str:
+    """The store's URL, with an absolute path, since children may work in other folders."""
+    from langcache.clock import SystemClock
+    from langcache.state.urls import SQLITE, file_of, open_store
+
+    try:
+        open_store(url, SystemClock())
+    except (ImportError, ValueError) as error:
+        raise click.BadParameter(str(error), param_hint="--store") from None
+    return f"{SQLITE}{path}" if (path := file_of(url)) else url
 
 
 def _writable(log: Path | None) -> Path | None:

@@ -60,6 +60,23 @@ cache.wrap(model).invoke("Be kind. " * 900, {"metadata": {"customer": "acme"}})
 model.invoke("Hi")
 print(len(cache.report().calls))
 """
+TURNS = """
+import json, multiprocessing, os, pickle
+from langchain_anthropic import ChatAnthropic
+from langchain_core.runnables import RunnableLambda
+
+def ask(messages):
+    model = ChatAnthropic(model="claude-sonnet-5-5")
+    RunnableLambda(lambda _, config: pickle.dumps(config) and model.invoke(messages)).invoke(0)
+
+if __name__ == "__main__":
+    os.mkdir("elsewhere"), os.chdir("elsewhere")
+    first = ["Be kind. " * 900]
+    for messages in first, [*first, ("ai", "I will."), "Thanks."]:
+        child = multiprocessing.get_context("fork").Process(target=ask, args=[messages])
+        child.start(), child.join()
+    print(json.loads(os.environ["LANGCACHE_RUN"])["store"].removeprefix("sqlite:///"), end="")
+"""
 COUNTS_SIGNALS = """
 import signal, sys, time
 seen = []
@@ -126,6 +143,14 @@ def test_a_trial_sees_every_child_and_changes_nothing(place, fake, tmp_path):
     assert len(log.read_bytes().splitlines()) == 4
 
 
+@pytest.mark.parametrize("options", [[], ["--store=sqlite:///kept.db"]])
+def test_children_share_a_store_which_stays_only_if_it_was_named(options, place, tmp_path):
+    done = run(place, "--log=calls.jsonl", *options, code=TURNS)
+    first, second = read_log((tmp_path / "calls.jsonl").read_bytes().splitlines())
+    assert first.conversation == second.conversation
+    assert os.path.exists(done.stdout) == (tmp_path / "kept.db").exists() == bool(options)
+
+
 @pytest.mark.parametrize("own_log", ["own.jsonl", "calls.jsonl"])
 def test_a_program_s_own_cache_decides_and_each_call_is_booked_once(own_log, place, fake, tmp_path):
     options = "--log=calls.jsonl", "--label=customer", "--label=teir"
@@ -182,7 +207,11 @@ def test_ctrl_c_arrives_once(place):
 
 @pytest.mark.parametrize(
     ("arguments", "status", "message"),
-    [(["./missing"], 127, "Cannot run './missing'"), (["--label=day", "x"], 2, "built-in key")],
+    [
+        (["./missing"], 127, "Cannot run './missing'"),
+        (["--label=day", "x"], 2, "built-in key"),
+        (["--store=sqlite://x", "x"], 2, "three slashes"),
+    ],
 )
 def test_a_bad_command_is_named(arguments, status, message):
     result = CliRunner().invoke(main, ["run", *arguments])
