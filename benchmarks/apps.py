@@ -220,12 +220,14 @@ def main() -> None:
     arguments = parser(__doc__)
     add = arguments.add_argument
     add("--append-only", action="store_true", help="add LangCache(append_only=True)")
+    add("--file", action="store_true", help="add workers that share a SQLite file")
     add("--no-default", action="store_true", help="leave out langcache with its default settings")
     add("--thinking", action="store_true", help="put signed thinking in every reply")
     add("--stock-cache", type=Path, metavar="FILE", help="keep stock's bills here between runs")
     add("--seed", type=int, default=0, help="of the choice of worker")
     options, apps, specs = parse(arguments)
     contenders = ["langcache"] * (not options.no_default) + ["append_only"] * options.append_only
+    contenders += ["file"] * options.file
     entries = [(who, count) for who in contenders for count in options.workers]
     for spec in specs:
         print_bills(apps, spec, entries, options)

@@ -2,6 +2,7 @@
 
 import logging
 import random
+import tempfile
 from collections.abc import Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -19,6 +20,7 @@ LATENCY_S = 1.0
 OPTIONS = {
     "langcache": {},
     "append_only": {"append_only": True, "secret": "benchmark" * 4},
+    "file": {},
     "observe": {"mode": "observe"},
 }
 CONTENDERS = ("bare", "stock", *OPTIONS)
@@ -44,7 +46,7 @@ _current: ContextVar[Request] = ContextVar("request")
 
 
 class Deployment:
-    """Workers that share a provider and nothing else. Each call goes to one of them."""
+    """Workers that share a provider, and with "file" a store. Each call goes to one of them."""
 
     def __init__(self, spec, contender, workers=1, *, seed=0, in_turn=False, fake=None, **options):
         self._stock_markers = options.pop("beside_stock", contender == "stock")
@@ -56,6 +58,9 @@ class Deployment:
         self.claude = spec.startswith("anthropic")
         self.caches: list[LangCache] = []  # in order of starting, stopped ones included
         self._contender, self._options, self._count = contender, options, workers
+        self._folder = tempfile.TemporaryDirectory() if contender == "file" else None
+        if self._folder:
+            options["store"] = f"sqlite:///{self._folder.name}/state.db"
         self._rng, self._in_turn, self._calls = random.Random(seed), in_turn, 0
         self.restart()
 
@@ -68,6 +73,8 @@ class Deployment:
     def close(self) -> None:
         for cache in self.caches:
             cache.close()
+        if self._folder:
+            self._folder.cleanup()
 
     async def call(self, request: Request) -> AIMessage:
         messages, tools, settings = request.messages, request.tools, dict(request.settings)

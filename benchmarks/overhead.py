@@ -64,6 +64,7 @@ CASES = {
     **{mode: Case(options={"mode": mode}) for mode in ("observe", "off")},
     "append_only": Case(options={"append_only": True}),
     "log": Case(options={"log": "{folder}/calls.jsonl"}),
+    "sqlite": Case(options={"store": "sqlite:///{folder}/state.db"}),
     "redis": Case(options={"store": "{redis}"}),
     "restored history": Case(restored=True),
     "200 tools": Case(tools=200),
