@@ -6,12 +6,12 @@ import time
 
 import pytest
 import redis
+from langcache.state.redis import RedisStore
 from langchain.agents import create_agent
 from langchain_core.messages import HumanMessage
 
 from langcache import LangCache
 from langcache.compaction.settings import Compaction
-from langcache.state.redis import RedisStore
 from langcache.testing import Fault
 from tests import needs
 from tests.fallback.routes import Chat, route, trace
