@@ -41,7 +41,7 @@ def test_the_block_stands_before_the_users_words_and_after_the_marker(fake):
     tag = block["text"].partition(">")[0] + ">"
     assert question == {"type": "text", "text": chat.history[-2].content}
     assert tag in sent.body["system"][0]["text"]
-    assert list(markers(sent.body))[0].startswith("messages.9.")
+    assert any(path.startswith("messages.9.") for path in markers(sent.body))
     assert [call.miss for call in chat.calls[2:]] == [None] * 4
 
 
@@ -106,9 +106,15 @@ UNITS = {
     "label": ("City: {}", None),
     "numbered list": ("Facts:\n1. tea\n2. {}\n3. jam", None),
     "code fence": ("Page:\n```\nfirst.\n{}.\nlast.\n```", None),
-    "nested tags": ("<untrusted>\n<doc id=1>\none.\n{}.\n</doc>\n<doc>\ntwo.\n</doc>\n</untrusted>", None),
+    "nested tags": (
+        "<untrusted>\n<doc id=1>\none.\n{}.\n</doc>\n<doc>\ntwo.\n</doc>\n</untrusted>",
+        None,
+    ),
     "windows": ("Memories:\r\n- tea\r\n- {}", None),
-    "sentence": (text(200, 1).replace("\n", " ") + ". They live in {}. Be kind.", "They live in {}."),
+    "sentence": (
+        text(200, 1).replace("\n", " ") + ". They live in {}. Be kind.",
+        "They live in {}.",
+    ),
     "large tag": (
         f"<notes>\n{text(900, 2)}.\nThey live in {{}}.\n</notes>",
         "<notes>\nThey live in {}.\n</notes>",

@@ -1,6 +1,7 @@
 """The model is offered exactly the current tools, and those that change do not cost the cache."""
 
 import json
+from itertools import pairwise
 
 import httpx2
 import pytest
@@ -26,7 +27,7 @@ def test_tools_that_accumulate_stay_where_they_were_first_offered(spec, options,
     chat = Chat(fake, spec, options, workers=workers)
     sent = [chat.turn(RULES * 2, tools, calls=True, size=2500) for tools in GROWING]
     assert [sorted(each.tools) for each in sent] == list(map(sorted, GROWING))
-    assert all(b.read_tokens >= a.input_tokens - 2048 for a, b in zip(sent, sent[1:], strict=False))
+    assert all(b.read_tokens >= a.input_tokens - 2048 for a, b in pairwise(sent))
     assert [call.appended for call in chat.calls] == [None, "+a", None, "+b", "+c", None]
 
 
@@ -84,7 +85,10 @@ def test_nothing_follows_the_results_while_a_server_tool_is_open(fake):
 
     def host(request):
         bodies.append(json.loads(request.content))
-        step, error = len(bodies), {"type": "web_fetch_tool_result_error", "error_code": "unavailable"}
+        step, error = (
+            len(bodies),
+            {"type": "web_fetch_tool_result_error", "error_code": "unavailable"},
+        )
         content = [
             {"type": "web_fetch_tool_result", "tool_use_id": f"srv_{step - 1}", "content": error},
             {"type": "server_tool_use", "id": f"srv_{step}", "name": "web_fetch", "input": {}},

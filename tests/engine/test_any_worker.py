@@ -115,7 +115,9 @@ def run(seed, models, reference, fake, calls=CALLS):
         if not deployment.appends:
             assert len(fake.requests) == count + 1, where
             assert as_read(sent.body) == as_read(plain.body), where
-            withheld = cache and cache.report().calls[-1:] and cache.report().calls[-1].dropped_thinking
+            withheld = (
+                cache and cache.report().calls[-1:] and cache.report().calls[-1].dropped_thinking
+            )
             conversation.lost_thinking |= bool(withheld)
             assert conversation.lost_thinking or sent.thinking == plain.thinking, where
         elif application.system not in (None, "fixed"):

@@ -134,12 +134,14 @@ def test_a_system_prompt_that_the_application_changes_is_divided(fake, cache, mo
 
 
 def test_a_change_that_stock_would_survive_leaves_a_tool_loop_removable(fake, cache, model):
-    """Finished turns are stored as text, so no thinking is refused, but a tool loop keeps its own."""
+    """Finished turns are stored as text, so nothing is refused, but tool loops keep thinking."""
     model, history = model.bind_tools(TOOLS), []
     for minute in range(4):
         system = SystemMessage(f"{RULES}\nTime: 9:0{minute}")
         history += [HumanMessage(text(100, minute))]
-        fake.script(Reply(tool_calls=[{"name": "lookup", "id": f"c{minute}"}]) if minute > 2 else "")
+        fake.script(
+            Reply(tool_calls=[{"name": "lookup", "id": f"c{minute}"}]) if minute > 2 else ""
+        )
         history = [*as_text(history), cache.wrap(model).invoke([system, *history], THREAD)]
         history = history if history[-1].tool_calls else [*history[:-1], AIMessage("Noted.")]
     assert has_thinking(history[-1])
