@@ -19,16 +19,11 @@ def outgoing_call(
     call: ModelCall,
     replies: Sequence[int],
 ) -> ModelCall:
+    """Adapt a call to a route, in what depends on the other routes. `history.fitted` follows."""
     (model, arguments), messages = target_for(route, call.arguments), call.messages
     metadata = call.metadata
     if tool := arguments.pop(ANSWER_TOOL, None):
         metadata = {**metadata, ANSWER_TOOL: tool}
-    if call.context.mode != "optimize":  # or its dialect sees to it
-        arguments = history.without_unreturned_thinking(route.family, model, arguments, messages)
-    families = {name: each.family for name, each in routes.items()}
-    if foreign := history.foreign_replies(route.name, families, messages, replies):
-        model, arguments = history.without_budgeted_thinking(model, arguments, messages, foreign)
-        messages = history.convert_history(messages, foreign, route.family)
     if route.position:  # the caller's own cache controls and model name were meant for the primary
         integration = integration_of(model.__class__)
         native = integration.native if integration else frozenset()
@@ -38,7 +33,7 @@ def outgoing_call(
         )
     if route.family and not NAMES.isdisjoint(arguments) and (limit := limit_of(model, arguments)):
         model, arguments = with_limit(model, arguments, limit)
-    return ModelCall(
+    sent = ModelCall(
         model=model,
         messages=messages,
         arguments=arguments,
@@ -46,3 +41,8 @@ def outgoing_call(
         metadata=metadata,
         streams=call.streams and not tool,
     )
+    families = {name: each.family for name, each in routes.items()}
+    if foreign := history.foreign_replies(route.name, families, messages, replies):
+        sent = history.with_plain_replies(sent, foreign)
+    # Moved to the top, each would cost a backup its cache, and Gemini's class may even drop one.
+    return history.with_system_in_place(sent) if route.position else sent

@@ -13,8 +13,10 @@ from langcache.providers.chat import Chat
 from langcache.providers.claude_gateway import ClaudeChat
 from langcache.providers.converse import Converse
 from langcache.providers.deepseek import DeepSeek, DeepSeekResponses
-from langcache.providers.gemini import Gemini, GeminiChat
+from langcache.providers.gemini import Gemini, GeminiChat, GoogleChat
 from langcache.providers.messages_server import MessagesServer
+from langcache.providers.mistral import Mistral
+from langcache.providers.moonshot import Moonshot
 from langcache.providers.openai import OpenAIChat, OpenAIResponses
 from langcache.providers.qwen import Qwen
 from langcache.providers.responses import Responses
@@ -24,8 +26,8 @@ D = TypeVar("D", bound=type[Dialect])
 Stated = Mapping[str, str | type[Dialect]]
 
 DIALECTS: list[type[Dialect]] = [
-    *(OpenAIChat, OpenAIResponses, Anthropic, ClaudeChat, Gemini, GeminiChat),
-    *(DeepSeek, DeepSeekResponses, Qwen, Vertex, Converse),
+    *(OpenAIChat, OpenAIResponses, Anthropic, ClaudeChat, Gemini, GoogleChat, GeminiChat),
+    *(DeepSeek, DeepSeekResponses, Qwen, Mistral, Moonshot, Vertex, Converse),
     *bedrock.DIALECTS,
     *azure.DIALECTS,
     *openrouter.DIALECTS,

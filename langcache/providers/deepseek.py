@@ -6,9 +6,10 @@ The cache is automatic. A hit must match a whole stored unit, so a shared prefix
 import re
 from typing import ClassVar
 
+from langcache.planning.context import CallContext
 from langcache.planning.costs import Rates
 from langcache.planning.rules import HOUR, Rules
-from langcache.providers.base import Controls, Items, Json, Written
+from langcache.providers.base import Json
 from langcache.providers.chat import Chat
 from langcache.providers.responses import Responses
 
@@ -19,6 +20,8 @@ RULES = Rules(
     rounding=128,
     best_effort=True,
 )
+NO_REASONING = " "
+"""Kimi, and by some reports DeepSeek's pro model, take an empty string for a missing field."""
 
 
 class DeepSeek(Chat):
@@ -35,12 +38,10 @@ class DeepSeek(Chat):
     def read_rules(self) -> Rules:
         return RULES
 
-    def join(self, body: Json, items: Items, controls: Controls) -> Written:
-        usual = "disabled" if self.model.endswith("deepseek-chat") else "enabled"
-        thinks = (body.get("thinking") or {}).get("type", usual) != "disabled"
-        if thinks:
-            items = items | {"messages": list(map(_with_reasoning, items["messages"]))}
-        return super().join(body, items, controls)
+    def conform(self, body: Json, context: CallContext) -> tuple[Json, str | None]:
+        if self.provider != DeepSeek.provider:  # another seller runs the model, by its own rules
+            return body, None
+        return with_reasoning(body, context, thinks=not self.model.endswith("deepseek-chat"))
 
 
 class DeepSeekResponses(DeepSeek, Responses):
@@ -50,7 +51,20 @@ class DeepSeekResponses(DeepSeek, Responses):
     setting_names = Responses.setting_names
 
 
-def _with_reasoning(message: Json) -> Json:
-    """In thinking mode, a tool call is refused without this field."""
-    lacks = message.get("tool_calls") and message.get("reasoning_content") is None
-    return {**message, "reasoning_content": ""} if lacks else message
+def with_reasoning(body: Json, context: CallContext, *, thinks: bool) -> tuple[Json, str | None]:
+    """Supply `reasoning_content`, which thinking mode demands once a tool has been called.
+
+    `thinks` is the model's default. Replies before the first call stay as they were first sent.
+    """
+    mode = (body.get("thinking") or {}).get("type", "enabled" if thinks else "disabled")
+    if mode == "disabled" or body.get("reasoning_effort") == "none":
+        return body, None
+    messages, called, change = list(body.get("messages", ())), False, None
+    for index, message in enumerate(messages):
+        calls = message.get("tool_calls")
+        called = called or bool(calls)
+        if called and message["role"] == "assistant" and message.get("reasoning_content") is None:
+            stored = calls and context.reasoning.get(calls[0].get("id"))
+            messages[index] = message | {"reasoning_content": stored or NO_REASONING}
+            change = "added the reasoning_content that thinking mode demands after a tool call"
+    return body | {"messages": messages} if change else body, change

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
+from langcache.planning.context import CallContext
 from langcache.planning.costs import Rates
 from langcache.planning.order import in_order
 from langcache.planning.prompt import Role
@@ -34,6 +35,8 @@ from langcache.providers.prices import REGIONAL
 from langcache.providers.vertex import Vertex
 
 _FUNCTIONS = "functionDeclarations"
+# Google's stand-in. https://ai.google.dev/gemini-api/docs/thought-signatures
+_NO_SIGNATURE = {"google": {"thought_signature": "skip_thought_signature_validator"}}
 # The counts that have a price of their own, under genai-prices' names.
 _MODALITIES = {
     ("promptTokensDetails", "AUDIO"): "input_audio_tokens",
@@ -88,6 +91,20 @@ class GeminiChat(OnGemini, Chat):
     @classmethod
     def suits(cls, model: str) -> bool:
         return "gemini" in model
+
+
+class GoogleChat(GeminiChat):
+    """Google's compatible endpoint itself. A gateway sees to thought signatures in its own way."""
+
+    models = None
+
+    def conform(self, body: Json, context: CallContext) -> tuple[Json, str | None]:
+        # Only this turn's calls are checked, but they must look the same in later turns.
+        messages = list(map(_signed, body["messages"]))
+        if version(self.model) < 3 or messages == body["messages"]:
+            return body, None
+        change = "gave its tool calls Google's stand-in for a thought signature"
+        return body | {"messages": messages}, change
 
 
 class Gemini(OnGemini):
@@ -152,6 +169,13 @@ class Gemini(OnGemini):
         if any(tool.keys() != {_FUNCTIONS} for tool in body.get("tools") or ()):
             return "server tool"
         return "guardrail" if body.get("modelArmorConfig") else None
+
+
+def _signed(message: Json) -> Json:
+    """Of parallel calls, only the first has a signature. ChatOpenAI does not keep it."""
+    if not (calls := message.get("tool_calls")):
+        return message
+    return message | {"tool_calls": [{"extra_content": _NO_SIGNATURE} | calls[0], *calls[1:]]}
 
 
 def _declarations(body: Json) -> list[Json] | None:

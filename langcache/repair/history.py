@@ -1,38 +1,136 @@
-"""Makes a history that other routes wrote acceptable to this one, on a copy.
+"""Puts a history into a form that its model's class takes, on a copy.
 
-The same history always gives the same copy, or the route's cache would never be read.
+What only the host minds is left to `Dialect.conform`. The same history always gives the same copy,
+or its cache would never be read.
 """
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from hashlib import blake2b
 from itertools import compress, count, repeat
 from operator import attrgetter
 from typing import Any, cast
 
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
+from msgspec.structs import replace
 
+from langcache.engine.requests import profile_of
 from langcache.engine.stages import ModelCall
 from langcache.planning.context import Settings
 from langcache.providers.base import Json, without
+from langcache.providers.call_ids import CallIds
 from langcache.providers.copies import copy_of
-from langcache.providers.integrations import FAMILIES
+from langcache.providers.integrations import FAMILIES, family_of
 from langcache.providers.reply_formats import REPLIES, THINKING
+from langcache.repair.system_messages import as_user_text, misplaced_runs
 
 STAMP = "langcache_route"
 """In a reply's `response_metadata`: the name of the route that wrote it."""
 _PORTABLE_ID = re.compile(r"[a-zA-Z0-9_-]{1,40}")
 _SIGNATURE = STAMP, "model_provider"
+_CLAUDES = frozenset({"anthropic", "bedrock"})
+"""The families that speak Claude's Messages format."""
+_OTHERS_BLOCKS = re.compile(r"thinking|reasoning(_content)?|executable_code|\w+_call")
 _metadata, _type = attrgetter("response_metadata"), attrgetter("type")
 
 
 def fitted(call: ModelCall, settings: Settings) -> ModelCall:
-    """Put a call's messages into a form that its model's class takes."""
-    return call
+    """Repair what the call's model would refuse in its messages. All else stays as it is."""
+    context, family = call.context, family_of(call.model)
+    if not (context.in_fallback or (settings.repair and context.mode == "optimize")):
+        return call
+    if family == "deepseek":
+        return _for_deepseek(call)
+    is_claude = family in _CLAUDES and "claude" in _name_of(call.model)
+    if is_claude and (unreadable := _unreadable_replies(call.messages, family)):
+        change = "left out the reasoning and server tool blocks of another provider's replies"
+        call = _noted(with_plain_replies(call, unreadable), change)
+    # These classes move one run of system messages to the top, and raise at a second.
+    return with_system_in_place(call, spare=1) if is_claude or family == "anthropic" else call
+
+
+def with_system_in_place(call: ModelCall, spare: int = 0) -> ModelCall:
+    """Send as user text the system messages that the model's class cannot keep in their place.
+
+    The first `spare` of them are left to the class if the history has no opening system message.
+    """
+    family, messages = family_of(call.model), call.messages
+    if family not in (*_CLAUDES, "bedrock_converse", "google_genai"):
+        return call
+    # Converse takes none as the last message, so there one would change its form after a turn.
+    takes = family == "anthropic" and profile_of(call.model).get("mid_conversation_system_messages")
+    runs = misplaced_runs(messages, takes_some=bool(takes))
+    if not (runs := runs[spare:] if runs and messages[0].type != "system" else runs):
+        return call
+    call = replace(call, messages=as_user_text(messages, runs))
+    return _noted(call, "sent a later system message as user text")
+
+
+def with_plain_replies(call: ModelCall, foreign: set[int]) -> ModelCall:
+    """Rewrite the replies at these positions, which others wrote, for the call's model."""
+    arguments, family = dict(call.arguments), family_of(call.model)
+    model, arguments = without_budgeted_thinking(call.model, arguments, call.messages, foreign)
+    ids, sent = CallIds(_PORTABLE_ID, "call_", 24), []
+    for index, message in enumerate(call.messages):
+        if index in foreign:
+            renamed = ids.rename(each["id"] for each in _calls(message))
+            message = _neutral(cast(AIMessage, message), renamed, family)
+            if not (message.content or renamed):
+                continue
+        elif message.type in REPLIES:
+            ids.keep(each["id"] for each in _calls(message))
+        elif isinstance(message, ToolMessage):
+            if (answers := ids.of_result(message.tool_call_id)) != message.tool_call_id:
+                message = message.model_copy(update={"tool_call_id": answers})
+        sent.append(message)
+    return replace(call, model=model, arguments=arguments, messages=sent)
+
+
+def _noted(call: ModelCall, change: str) -> ModelCall:
+    return replace(call, context=replace(call.context, repaired=(*call.context.repaired, change)))
+
+
+def _name_of(model: BaseChatModel) -> str:
+    fields = "model", "model_name", "model_id", "base_model_id"
+    return str([*map(vars(model).get, fields)])
+
+
+def _for_deepseek(call: ModelCall) -> ModelCall:
+    """Hand the dialect the reasoning that ChatDeepSeek stores with a tool call, but never sends."""
+    if call.context.mode != "off":
+        stored = {
+            calls[0]["id"]: text
+            for message in reversed(call.messages)  # if an id recurs, its first use must not change
+            if (text := message.additional_kwargs.get("reasoning_content"))
+            and (calls := getattr(message, "tool_calls", None))
+        }
+        return replace(call, context=replace(call.context, reasoning=stored))
+    if not any(getattr(message, "tool_calls", None) for message in call.messages):
+        return call
+    # No dialect sees a request in this mode, so the demand for reasoning has to be turned off.
+    extra = call.arguments.get("extra_body") or getattr(call.model, "extra_body", None) or {}
+    extra = {**extra, "thinking": {"type": "disabled"}}
+    return replace(call, arguments={**call.arguments, "extra_body": extra})
+
+
+def _unreadable_replies(messages: Sequence[BaseMessage], family: str | None) -> set[int]:
+    """Other providers' replies with blocks that LangChain would pass on, and Claude refuse."""
+    authors = list(map(dict.get, map(_metadata, messages), repeat("model_provider")))
+    if not (others := set(authors) - _CLAUDES - {None}):
+        return set()
+    dropped = ("reasoning", "function_call") if family == "anthropic" else ()
+    return {
+        index
+        for index in compress(count(), map(others.__contains__, authors))
+        if isinstance(content := messages[index].content, list)
+        and messages[index].response_metadata.get("output_version") != "v1"  # that is translated
+        for kind in (block.get("type") for block in content if isinstance(block, dict))
+        if kind not in dropped and _OTHERS_BLOCKS.fullmatch(str(kind))
+    }
 
 
 def replies_in(messages: Sequence[BaseMessage]) -> list[int]:
+    """Find the positions of the model's replies."""
     return list(compress(count(), map(REPLIES.__contains__, map(_type, messages))))
 
 
@@ -62,47 +160,13 @@ def foreign_replies(
     return set(compress(replies, map(others.__contains__, signatures))) if others else set()
 
 
-def convert_history(
-    messages: list[BaseMessage], foreign: set[int], family: str | None
-) -> list[BaseMessage]:
-    """Rewrite the foreign replies for a route of this family. Its own stay as they are."""
-    sent: list[BaseMessage] = []
-    used: set[str] = set()
-    ids: dict[str, str] = {}
-    for index, message in enumerate(messages):
-        if index in foreign:
-            ids = {call["id"]: _portable(call["id"], used) for call in _calls(message)}
-            message = _neutral(cast(AIMessage, message), ids, family)
-            if not (message.content or ids):
-                continue
-        elif message.type in REPLIES:
-            ids = {}
-            used.update(call["id"] for call in _calls(message))
-        elif ids and isinstance(message, ToolMessage):
-            mapped = ids.get(message.tool_call_id, message.tool_call_id)
-            if mapped != message.tool_call_id:
-                message = message.model_copy(update={"tool_call_id": mapped})
-        sent.append(message)
-    return sent
-
-
 def _calls(reply: Any) -> list[Json]:
     return [*reply.tool_calls, *reply.invalid_tool_calls]
 
 
-def _portable(call_id: str | None, used: set[str]) -> str:
-    """Some providers limit an id's length and characters, and some refuse one used twice."""
-    mapped = call_id or ""
-    while mapped in used or not _PORTABLE_ID.fullmatch(mapped):
-        seed = ascii((mapped, len(used))).encode()
-        mapped = "call_" + blake2b(seed, digest_size=12).hexdigest()
-    used.add(mapped)
-    return mapped
-
-
-def _neutral(reply: AIMessage, ids: dict[str, str], family: str | None) -> AIMessage:
+def _neutral(reply: AIMessage, ids: list[str], family: str | None) -> AIMessage:
     """Its text and tool calls. Between Claude's own endpoints, all but its reasoning."""
-    same_ids = all(old == new for old, new in ids.items())
+    same_ids = [call["id"] for call in _calls(reply)] == ids
     its = reply.response_metadata.get("model_provider")
     if its == family == "anthropic" and same_ids and isinstance(reply.content, list):
         kept = [b for b in reply.content if isinstance(b, str) or b.get("type") not in THINKING]
@@ -111,11 +175,11 @@ def _neutral(reply: AIMessage, ids: dict[str, str], family: str | None) -> AIMes
     calls = [
         {
             "type": "tool_call",
-            "id": ids[call["id"]],
+            "id": call_id,
             "name": call["name"] or "unknown",
             "args": call["args"] if isinstance(call["args"], dict) else {},
         }
-        for call in _calls(reply)
+        for call, call_id in zip(_calls(reply), ids, strict=True)
     ]
     text = str(reply.text)
     return AIMessage(text if text.strip() else "", tool_calls=calls, name=reply.name)
@@ -124,7 +188,7 @@ def _neutral(reply: AIMessage, ids: dict[str, str], family: str | None) -> AIMes
 def without_budgeted_thinking(
     model: BaseChatModel, arguments: Json, messages: Sequence[BaseMessage], foreign: set[int]
 ) -> tuple[BaseChatModel, Json]:
-    """With thinking "enabled", Claude wants its own thinking in a tool turn that is under way."""
+    """Turn off Claude's thinking budget in a tool turn that lacks the thinking which it demands."""
     if any(message.type not in (*REPLIES, "tool") for message in messages[max(foreign) :]):
         return model, arguments
 
@@ -138,18 +202,6 @@ def without_budgeted_thinking(
     if budgeted(arguments.get("thinking")):
         arguments = without(arguments, "thinking")
     return copy_of(model, **changes) if changes else model, arguments
-
-
-def without_unreturned_thinking(
-    family: str | None, model: BaseChatModel, arguments: Json, messages: Sequence[BaseMessage]
-) -> Json:
-    """DeepSeek's thinking mode wants each tool call's reasoning, which ChatDeepSeek never sends."""
-    if family != "deepseek" or not any(
-        getattr(message, "tool_calls", None) for message in messages
-    ):
-        return arguments
-    extra = arguments.get("extra_body") or getattr(model, "extra_body", None) or {}
-    return arguments | {"extra_body": {**extra, "thinking": {"type": "disabled"}}}
 
 
 def chains_responses(model: object) -> bool:

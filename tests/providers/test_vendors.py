@@ -52,7 +52,7 @@ def test_deepseek_can_take_over_a_tool_loop_while_thinking(fake, cache):
     cache.fallback(claude, fake.chat_model("deepseek:deepseek-v4-flash")).invoke(
         [*OPENING, *tool_round(0)]
     )
-    assert fake.requests[-1].body["messages"][2]["reasoning_content"] == ""
+    assert fake.requests[-1].body["messages"][2]["reasoning_content"] == " "
 
 
 def test_qwens_markers_roll_along_tool_results_and_beat_its_implicit_cache(fake, cache):
