@@ -80,7 +80,8 @@ def with_plain_replies(call: ModelCall, foreign: set[int]) -> ModelCall:
         elif message.type in REPLIES:
             ids.keep(each["id"] for each in _calls(message))
         elif isinstance(message, ToolMessage):
-            if (answers := ids.of_result(message.tool_call_id)) != message.tool_call_id:
+            answers = ids.of_result(message.tool_call_id)
+            if answers != message.tool_call_id:
                 message = message.model_copy(update={"tool_call_id": answers})
         sent.append(message)
     return replace(call, model=model, arguments=arguments, messages=sent)

@@ -28,6 +28,20 @@ def route(fake, name, model=None, **options):
     return fake.chat_model(spec, **usual | options)
 
 
+async def call(model, style, prompt="Hello.", config=None):
+    if style == "invoke":
+        return model.invoke(prompt, config)
+    if style == "ainvoke":
+        return await model.ainvoke(prompt, config)
+    if style == "events":
+        return model.stream_events(prompt, config, version="v3").output
+    if style == "stream":
+        first, *rest = model.stream(prompt, config)
+    else:
+        first, *rest = [chunk async for chunk in model.astream(prompt, config)]
+    return sum(rest, first)
+
+
 class Chat:
     """A conversation, which tells where each turn's requests went."""
 

@@ -12,7 +12,7 @@ from pydantic import BaseModel
 from langcache import LangCache
 from langcache.errors import IncompleteStreamError
 from langcache.testing import FakeProvider, Fault, Reply
-from tests.fallback.routes import SPECS, route, trace
+from tests.fallback.routes import SPECS, call, route, trace
 from tests.helpers import SYSTEM, markers
 
 ANSWER = "One two three four five six seven eight nine ten eleven twelve. " * 3
@@ -47,20 +47,6 @@ def tell_weather(request):
     if request.body.get("tools") or request.body.get("toolConfig"):
         return Reply(tool_calls=[{"name": "Weather", "args": {"city": "Oslo", "degrees": 3}}])
     return '{"city": "Oslo", "degrees": 3}'
-
-
-async def call(model, style, prompt="Hello.", config=None):
-    if style == "invoke":
-        return model.invoke(prompt, config)
-    if style == "ainvoke":
-        return await model.ainvoke(prompt, config)
-    if style == "events":
-        return model.stream_events(prompt, config, version="v3").output
-    if style == "stream":
-        first, *rest = model.stream(prompt, config)
-    else:
-        first, *rest = [chunk async for chunk in model.astream(prompt, config)]
-    return sum(rest, first)
 
 
 STYLES = pytest.mark.parametrize("style", ["invoke", "ainvoke", "stream", "astream", "events"])
