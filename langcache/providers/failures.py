@@ -2,7 +2,10 @@
 
 import math
 import re
+import time
 from collections.abc import Mapping
+from contextlib import suppress
+from email.utils import mktime_tz, parsedate_tz
 
 from langcache.planning.routing.circuit_breaker import ErrorKind, Failure
 from langcache.providers.overflow import OVERFLOW_WORDINGS
@@ -47,7 +50,8 @@ _READ_CHARS = 4000
 """An error may quote a whole prompt, which is not worth searching."""
 
 
-def classify(error: BaseException) -> Failure:
+def classify(error: BaseException, now: float | None = None) -> Failure:
+    """Tell what kind of failure an error is. A `retry-after` date is counted from `now`."""
     causes = causes_of(error)
     classes = {cls.__name__ for cause in causes for cls in type(cause).__mro__}
     if not isinstance(error, Exception) or "GraphBubbleUp" in classes:
@@ -58,7 +62,7 @@ def classify(error: BaseException) -> Failure:
         for cause in causes
     ).lower()
     text += f" {getattr(vars(error).get('request'), 'url', '')}"
-    retry_after = _retry_after(causes, text)
+    retry_after = _retry_after(causes, text, time.time() if now is None else now)
     if "ContextOverflowError" in classes:
         kind = ErrorKind.OVERFLOW
     elif code := (status if status and status >= 400 else _code_in_body(error)):
@@ -131,19 +135,18 @@ def causes_of(error: BaseException) -> list[BaseException]:
     return causes
 
 
-def _retry_after(causes: list[BaseException], text: str) -> float | None:
+def _retry_after(causes: list[BaseException], text: str, now: float) -> float | None:
     asked = [
         (_headers(cause).get(name), unit)
         for cause in causes
         for name, unit in (("retry-after-ms", 0.001), ("retry-after", 1.0))
     ]
     for value, unit in [*asked, *((delay, 1.0) for delay in _RETRY_DELAY.findall(text))]:
-        try:
-            seconds = float(value or "") * unit
-        except ValueError:  # absent, or a date
-            continue
-        if 0 <= seconds < math.inf:
-            return seconds
+        with suppress(ValueError, OverflowError):  # absent, or garbled
+            date = parsedate_tz(value)
+            seconds = mktime_tz(date) - now if date else float(value or "") * unit
+            if 0 <= seconds < math.inf:
+                return seconds
     return None
 
 

@@ -1,5 +1,7 @@
 import asyncio
 import json
+from datetime import UTC, datetime
+from email.utils import formatdate
 
 import httpx2
 import openai
@@ -10,6 +12,7 @@ from langcache.planning.routing.circuit_breaker import ErrorKind
 from langcache.providers.failures import classify
 from langcache.testing import FakeProvider, Fault
 from tests import needs
+from tests.fallback.hosts import Host
 from tests.fallback.routes import ORPHAN, SPECS, route
 
 
@@ -70,9 +73,35 @@ def status_error(status, body, headers=None):
     return openai.APIStatusError(f"Error code: {status}", response=response, body=body)
 
 
-@pytest.mark.parametrize("value", ["soon", "-1", "nan", "inf", "Wed, 21 Oct 2026 07:28:00 GMT"])
+@pytest.mark.parametrize("value", ["soon", "-1", "nan", "inf", "Wed, 21 Oct 2015 07:28:00 GMT"])
 def test_an_unusable_retry_after_is_left_out(value):
     assert classify(status_error(429, {}, {"retry-after": value})).retry_after is None
+
+
+@pytest.mark.parametrize(
+    "date",
+    [
+        "Thu, 01 Jan 2026 00:00:07 GMT",
+        "Thursday, 01-Jan-26 00:00:07 GMT",
+        "Thu Jan  1 00:00:07 2026",
+        "Thu, 01 Jan 2026 01:00:07 +0100",
+    ],
+)
+def test_a_retry_after_may_be_a_date(date):
+    error = status_error(429, {}, {"retry-after": date})
+    assert classify(error, now=datetime(2026, 1, 1, tzinfo=UTC).timestamp()).retry_after == 7
+
+
+def test_a_route_is_not_asked_again_before_the_date_that_it_gave(fake, cache):
+    asked, due = [], int(fake.clock.now()) + 8
+
+    def limit(body):
+        asked.append(fake.clock.now())
+        headers = {"retry-after": formatdate(due, usegmt=True)}
+        return httpx2.Response(429, json={}, headers=headers) if len(asked) == 1 else None
+
+    cache.fallback(Host("http://127.0.0.1/v1", "local", limit).model).invoke("Hello.")
+    assert len(asked) == 2 and due <= asked[1] < due + 3
 
 
 def test_a_missing_item_is_the_requests_fault_and_a_missing_model_the_routes():
