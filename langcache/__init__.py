@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from langcache.cache import LangCache
     from langcache.compaction.errors import CompactionError
     from langcache.compaction.settings import Compaction
-    from langcache.errors import AllRoutesFailedError
+    from langcache.errors import AllRoutesFailedError, EmptyReplyError
     from langcache.fallback.estimates import RouteEstimate
     from langcache.hooks.fallback import FallbackModel
     from langcache.ledger.alerts import Alert, AlertThresholds
@@ -25,6 +25,7 @@ __all__ = [
     "Cause",
     "Compaction",
     "CompactionError",
+    "EmptyReplyError",
     "FallbackModel",
     "LangCache",
     "Miss",
@@ -43,6 +44,7 @@ _HOMES = {
     "Cause": "planning.diagnosis.misses",
     "Compaction": "compaction.settings",
     "CompactionError": "compaction.errors",
+    "EmptyReplyError": "errors",
     "FallbackModel": "hooks.fallback",
     "LangCache": "cache",
     "Miss": "planning.diagnosis.misses",

@@ -1,4 +1,4 @@
-"""What is raised when no route answers, or when an answer is cut short."""
+"""What is raised when no route answers, or when an answer is empty or cut short."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
@@ -17,6 +17,21 @@ else:
         """A stream ended without a finish signal. Newer releases of LangChain define this."""
 
         is_retryable = True
+
+
+class EmptyReplyError(ModelError):
+    """A route's reply was empty, and its finish reason is a failure.
+
+    A fallback's `classify` is given this, but it is never raised to the caller. `reason` is the
+    provider's own word, and `refused` is true if the provider declined for safety or policy.
+    """
+
+    def __init__(self, reason: str, refused: bool) -> None:
+        super().__init__(reason, refused)
+        self.reason, self.refused = reason, refused
+
+    def __str__(self) -> str:
+        return f"The reply was empty, and ended with {self.reason}."
 
 
 class FailedAttempt(NamedTuple):

@@ -1,17 +1,14 @@
 """The stage that sends a call to one of several routes, and tries again where that fails."""
 
 from collections.abc import Sequence
-from typing import NoReturn
 
 from msgspec.structs import replace
-from tenacity import AsyncRetrying
-from tenacity.asyncio import retry_if_exception
 
 from langcache.engine.engine import Engine
-from langcache.engine.stages import FOR_CALLER, ModelCall, Next, Response, for_caller
+from langcache.engine.stages import FOR_CALLER, E, ModelCall, Next, Response, for_caller
 from langcache.errors import AllRoutesFailedError, FailedAttempt
 from langcache.fallback.options import Options
-from langcache.fallback.replies import ReplyChecker, answer_as_text, shows_something
+from langcache.fallback.replies import ReplyChecker, answer_as_text, empty_failure, shows_something
 from langcache.fallback.routes import ANSWER_TOOL, BOUND, FallbackRoute
 from langcache.fallback.selector import RouteSelector
 from langcache.planning.context import Quote
@@ -23,6 +20,7 @@ from langcache.providers.output_limits import limit_of
 
 SLOWEST_TOKENS_PER_S = 10
 """An answer that is not streamed gets the time to write its limit at this speed."""
+_FINAL = (ErrorKind.MALFORMED, ErrorKind.INTERRUPT)
 
 
 class Router:
@@ -38,21 +36,11 @@ class Router:
         return RouteSelector(self.engine, self.routes, self.options, call, next)
 
     async def send(self, call: ModelCall, next: Next) -> Response:
-        state = RetryState(self, self.selector(call, next), next)
-        await state.start()
-        retrying = AsyncRetrying(
-            sleep=next.io.sleep,
-            retry=retry_if_exception(state.goes_on),
-            wait=lambda _: state.step.pause,
-        )
-        try:
-            response: Response = await retrying(state.attempt)
-        finally:  # both are in reference cycles, which would keep the prompt in memory
-            retrying.iter_state.reset()
-            state.errors.clear()
-        return response
+        """Answer the call from the first route that can."""
+        return await RetryState(self, self.selector(call, next), next).run()
 
     async def quote(self, call: ModelCall, next: Next) -> Quote | None:
+        """Price the call on the route that it would try first."""
         selector = self.selector(call, next)
         await selector.recall()
         route = selector.ranked[0]
@@ -69,30 +57,75 @@ class RetryState:
         self._selector, self._next, self._now = selector, next, router.engine.clock.now
         self._began = self._now()
         self._failed: list[Failed] = []
-        self.errors: list[FailedAttempt] = []
-        self.step = Step(selector.ranked[0].name)
+        self._errors: list[FailedAttempt] = []
+        self._empty: dict[int, Response] = {}
+        """Each route's first empty reply, by its position."""
+        self._step = Step(selector.ranked[0].name)
 
-    async def start(self) -> None:
+    async def run(self) -> Response:
+        """Make attempts until one is answered, or none is left to make."""
+        selector = self._selector
+        await self._start()
+        try:
+            while (response := await self._attempt()) is None:
+                last = self._errors[-1]
+                if last.kind not in _FINAL:
+                    await selector.quote(selector.routes[last.route])
+                    if await self._plan():
+                        continue
+                if self._empty:  # as `with_fallbacks` would have answered
+                    return self._empty[min(self._empty)]
+                raise await self._final_error()
+            return response
+        finally:  # their tracebacks lead back here, and the cycle would keep the prompt in memory
+            self._errors.clear()
+
+    async def _start(self) -> None:
         selector = self._selector
         await selector.recall()
         if selector.call.context.kind == "prewarm":  # elsewhere it would be a paid answer
             quoted = [route for route in selector.ranked if await selector.quote(route)]
             selector.ranked = quoted or selector.ranked
-            self.step = Step(selector.ranked[0].name)
+            self._step = Step(selector.ranked[0].name)
         if not selector.is_settled():
             await self._plan()
-            await self._next.io.sleep(self.step.pause)
 
-    async def attempt(self) -> Response:
-        """Returns once there is something to show, after which no other route can take over."""
-        selector, response = self._selector, None
-        route, sent_at = selector.routes[self.step.route], self._now()
+    async def _attempt(self) -> Response | None:
+        """Take the current step. `None` means that the route failed, which has been noted."""
+        selector = self._selector
+        route, sent_at = selector.routes[self._step.route], self._now()
         stamp = selector.stamp(route)
-        checker = ReplyChecker(route, stamp)
         selector.health.sent(route, sent_at)
         try:
-            call = self._limited(route, selector.outgoing(route))
-            response = await self._next.send(call)
+            response = await self._ask(route, ReplyChecker(route, stamp), sent_at)
+        except BaseException as error:
+            if self._note_error(route, error, sent_at) != ErrorKind.INTERRUPT:
+                return None
+            self._add_notes(error)
+            raise
+        if selector.call.context.kind == "call" and (empty := empty_failure(response)):
+            failure = self._reclassified(empty[0], Failure(empty[1]))
+            if self._empty or failure.kind not in _FINAL:
+                self._empty.setdefault(route.position, response)
+                self._note_failure(route, empty[0], failure, sent_at)
+                return None
+
+        def conclude(error: BaseException | None) -> None:
+            if error and not isinstance(error, GeneratorExit):
+                self._note_error(route, error, sent_at)
+            else:
+                selector.health.answered(route)
+                selector.remember(stamp, self._home(route), response.after)
+
+        response.on_end(conclude)
+        return response
+
+    async def _ask(self, route: FallbackRoute, checker: ReplyChecker, sent_at: float) -> Response:
+        """Returns once there is something to show, after which no other route can take over."""
+        selector = self._selector
+        call = self._limited(route, selector.outgoing(route))
+        response = await self._next.send(call)
+        try:
             selector.health.heard(route, sent_at)
             response.on_output(checker.see)
             response.on_end(checker.end)
@@ -109,50 +142,31 @@ class RetryState:
                 if bound := selector.call.arguments.get(BOUND):
                     bound.check(result.generations[0].message)
         except BaseException as error:
-            if response:
-                response.end(error)
-            self._note_failure(route, error, sent_at)
+            response.end(error)
             raise
-
-        def conclude(error: BaseException | None) -> None:
-            if error and not isinstance(error, GeneratorExit):
-                self._note_failure(route, error, sent_at)
-            else:
-                selector.health.answered(route)
-                selector.remember(stamp, self._home(route), response.after)
-
-        response.on_end(conclude)
         return response
 
-    async def goes_on(self, error: BaseException) -> bool:
-        """Whether there is another step after this error. Raises once every route has failed."""
-        last = self.errors[-1] if self.errors else None
-        if last is None or last.error is not error or last.kind == ErrorKind.MALFORMED:
-            self._add_notes(error)
-            return False
-        await self._selector.quote(self._selector.routes[last.route])
-        await self._plan()
-        return True
-
-    async def _plan(self) -> None:
+    async def _plan(self) -> bool:
+        """Choose the next step, and wait until it is due. False if none is left."""
         selector, failed = self._selector, self._failed
         while True:  # again if another call has just claimed the probe of the chosen route
             situation = await selector.situation()
             if not failed:
                 step = retries.first_step(situation)
             elif (following := retries.next_step(situation, failed, self._began)) is None:
-                self._give_up(retries.outgrown_window(situation, failed))
+                return False
             else:
                 step = following
             chosen, again = situation.route(step.route), any(f.route == step.route for f in failed)
             assert chosen
             if again or selector.health.claim_probe(selector.routes[step.route], chosen.health):
-                self.step = step
-                return
+                self._step = step
+                await self._next.io.sleep(step.pause)
+                return True
 
     def _limited(self, route: FallbackRoute, call: ModelCall) -> ModelCall:
         """With the ledger's account of this attempt, and without the SDK's own retries."""
-        context, step = call.context, self.step
+        context, step = call.context, self._step
         left = self._selector.current or (self._failed[0].route if self._failed else None)
         context = replace(
             context,
@@ -168,7 +182,7 @@ class RetryState:
     def _timeout(self, route: FallbackRoute, call: ModelCall) -> float:
         """An answer that is not streamed is silent for as long as it takes to write."""
         options = self._options
-        if self.step.last_resort and options.persists:
+        if self._step.last_resort and options.persists:
             return max(options.answer_timeout, options.stall_s if call.streams else 0)
         arguments = {**call.arguments, "stream": True} if call.streams else call.arguments
         if route.streams(async_api=not self._next.io.blocking, **arguments):
@@ -184,17 +198,25 @@ class RetryState:
             return self._selector.routes[first.route]
         return answered
 
-    def _note_failure(self, route: FallbackRoute, error: BaseException, sent_at: float) -> None:
-        failure = Failure(ErrorKind.INTERRUPT)
+    def _note_error(self, route: FallbackRoute, error: BaseException, sent_at: float) -> ErrorKind:
+        """A fault of ours counts as an interrupt, since it says nothing of the route."""
         if isinstance(error, Exception) and FOR_CALLER in vars(error):
-            failure = self._classify(error)
-            if failure.kind != ErrorKind.INTERRUPT:
-                self._failed.append(Failed(route.name, failure, self._now(), self.step.final))
-                self.errors.append(FailedAttempt(route.name, error, failure.kind))
+            failure = self._reclassified(error, classify(error, self._now()))
+            self._note_failure(route, error, failure, sent_at)
+            return failure.kind
+        self._selector.health.failed(route, error, Failure(ErrorKind.INTERRUPT), sent_at)
+        return ErrorKind.INTERRUPT
+
+    def _note_failure(
+        self, route: FallbackRoute, error: Exception, failure: Failure, sent_at: float
+    ) -> None:
+        self._failed.append(Failed(route.name, failure, self._now(), self._step.final))
+        self._errors.append(FailedAttempt(route.name, error, failure.kind))
         self._selector.health.failed(route, error, failure, sent_at)
 
-    def _classify(self, error: Exception) -> Failure:
-        failure, theirs = classify(error), self._options.classify
+    def _reclassified(self, error: Exception, failure: Failure) -> Failure:
+        """With the kind that the user's `classify` gives it, if any."""
+        theirs = self._options.classify
         if theirs is None or failure.kind == ErrorKind.INTERRUPT:
             return failure
         try:
@@ -205,17 +227,22 @@ class RetryState:
             self._engine.notices.warn(message, message, type(mistake).__name__, kinds)
             return failure
 
-    def _give_up(self, window: int | None) -> NoReturn:
+    async def _final_error(self) -> Exception:
+        if (last := self._errors[-1]).kind in _FINAL:
+            return self._add_notes(last.error)
         routes = self._selector.routes
-        attempts = sorted(self.errors, key=lambda attempt: routes[attempt.route].position)
+        window = retries.outgrown_window(await self._selector.situation(), self._failed)
+        attempts = sorted(self._errors, key=lambda attempt: routes[attempt.route].position)
         first, kinds = attempts[0].error, {attempt.kind for attempt in attempts}
         # The request is at fault, so the caller, or a compaction, gets the error that it knows.
         if kinds == {ErrorKind.OVERFLOW} or (kinds == {ErrorKind.UNKNOWN} and not window):
-            self._add_notes(first)
-            raise first
-        raise for_caller(AllRoutesFailedError(attempts, window)) from first
+            return self._add_notes(first)
+        error = for_caller(AllRoutesFailedError(attempts, window))
+        error.__cause__ = first
+        return error
 
-    def _add_notes(self, error: BaseException) -> None:
-        for other in self.errors:
+    def _add_notes(self, error: E) -> E:
+        for other in self._errors:
             if other.error is not error:
                 error.add_note(f"Also tried: {other}")
+        return error

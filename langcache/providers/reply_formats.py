@@ -6,7 +6,8 @@ from typing import Any, Literal, NamedTuple
 
 from langchain_core.messages import BaseMessage
 
-Ending = Literal["complete", "output_limit", "context_window", "refusal"]
+Ending = Literal["complete", "output_limit", "context_window", "refusal", "flawed", "error"]
+"""A flawed reply is the model's failure at this request, and an error is the server's."""
 
 REPLIES = frozenset({"ai", "AIMessageChunk"})
 THINKING = frozenset({"thinking", "redacted_thinking", "reasoning", "reasoning_content"})
@@ -15,11 +16,19 @@ STOP_REASONS = frozenset({"stop_reason", "stopReason", "finish_reason"})
 _STOP_FIELDS = (*STOP_REASONS, "status")  # the last is the Responses API's
 _FINISH_SIGNALS = (*_STOP_FIELDS, "normalized_finish_reason", "finish_state")
 _ENDINGS: dict[str, Ending] = {
-    "model_context_window_exceeded": "context_window",
-    **dict.fromkeys(("refusal", "content_filter", "content_filtered"), "refusal"),
-    **dict.fromkeys(("guardrail_intervened", "safety"), "refusal"),
+    **dict.fromkeys(("model_context_window_exceeded", "model_length"), "context_window"),
+    **dict.fromkeys(("refusal", "content_filter", "content_filtered", "sensitive"), "refusal"),
+    **dict.fromkeys(("guardrail_intervened", "safety", "image_safety", "model_armor"), "refusal"),
+    **dict.fromkeys(("prohibited_content", "image_prohibited_content", "blocklist"), "refusal"),
+    **dict.fromkeys(("recitation", "image_recitation", "spii", "escalation"), "refusal"),
+    **dict.fromkeys(("malformed_function_call", "malformed_response", "language"), "flawed"),
+    **dict.fromkeys(("malformed_tool_use", "malformed_model_output", "no_image"), "flawed"),
+    **dict.fromkeys(("unexpected_tool_call", "too_many_tool_calls", "other"), "flawed"),
+    **dict.fromkeys(("missing_thought_signature", "image_other"), "flawed"),
+    **dict.fromkeys(("error", "failed", "network_error", "insufficient_system_resource"), "error"),
     **dict.fromkeys(("max_tokens", "length", "incomplete"), "output_limit"),
 }
+"""The first that fits is the one, since a reply may give a general reason and a specific one."""
 _FORMATS = (
     *("response_format", "output_format", "text_format"),
     *("response_json_schema", "response_schema", "response_mime_type"),
@@ -28,16 +37,30 @@ _LIMITS = frozenset({"enum", "const", "format", "pattern", "maxLength"})
 
 
 def ending(reply: BaseMessage) -> Ending:
-    if reply.additional_kwargs.get("refusal"):
-        return "refusal"
-    stops = {str(reply.response_metadata.get(name)).lower() for name in _STOP_FIELDS}
-    return next((kind for stop, kind in _ENDINGS.items() if stop in stops), "complete")
+    """Tell how a reply ended."""
+    return finish_of(reply.additional_kwargs | reply.response_metadata)[0]
+
+
+def finish_of(metadata: Mapping[str, Any]) -> tuple[Ending, str]:
+    """Tell how a reply with this metadata ended, and the provider's word for that."""
+    if blocked := _block_reason(metadata):
+        return "refusal", str(getattr(blocked, "value", blocked))
+    said = [*map(metadata.get, (*_STOP_FIELDS, "native_finish_reason"))]
+    said += [(metadata.get("incomplete_details") or {}).get("reason")]
+    said += ["refusal"] if metadata.get("refusal") else []
+    # Google's compatible endpoint gives two at once, as "content_filter: SAFETY".
+    words = {word.lower(): word for each in said for word in str(each).split(": ")}
+    found = ((kind, words[word]) for word, kind in _ENDINGS.items() if word in words)
+    return next(found, ("complete", ""))
 
 
 def has_finish_signal(metadata: Mapping[str, Any]) -> bool:
     """Whether a chunk's metadata says that its stream ends as the provider meant it to."""
-    blocked = (metadata.get("prompt_feedback") or {}).get("block_reason")  # Gemini
-    return bool(blocked or any(map(metadata.get, _FINISH_SIGNALS)))
+    return bool(_block_reason(metadata) or any(map(metadata.get, _FINISH_SIGNALS)))
+
+
+def _block_reason(metadata: Mapping[str, Any]) -> object:
+    return (metadata.get("prompt_feedback") or {}).get("block_reason")  # Gemini
 
 
 def reports_error(metadata: Mapping[str, Any]) -> bool:
