@@ -82,14 +82,10 @@ STAYS = Table("stay", Stay, capacity=40_000, lifetime=2 * HOUR)
 
 
 def choose(situation: Situation, routes: Sequence[RouteCandidate]) -> RouteChoice:
-    """Of these routes, in order of rank. No reason is given for the usual choice."""
+    """Choose among these routes, in order of rank. No reason is given for the usual choice."""
     first, current = situation.routes[0], situation.route(situation.current)
-    roomy = [route for route in routes if fits(situation, route)] or routes
-    able = [route for route in roomy if not route.lacks] or roomy
-    usable = [route for route in able if is_available(situation, route)]
     home = current or first
-    if home in able and home not in usable and _worth_a_try(situation, home, able):
-        usable = [route for route in able if route in usable or route is home]
+    able, usable = _able_and_usable(situation, routes, home)
     if not usable:
         soonest = min(able, key=lambda route: route.health.retry_after_until)
         return RouteChoice(soonest.name, "tried though it rests: no other route is left")
@@ -112,6 +108,18 @@ def choose(situation: Situation, routes: Sequence[RouteCandidate]) -> RouteChoic
     why = f"does not take {left.lacks}" if left.lacks else "is unavailable"
     why = why if fits(situation, left) else "has too small a context window"
     return RouteChoice(best.name, f"{left.name} {why}")
+
+
+def _able_and_usable(
+    situation: Situation, routes: Sequence[RouteCandidate], home: RouteCandidate
+) -> tuple[Sequence[RouteCandidate], Sequence[RouteCandidate]]:
+    """The routes that could take the call, and those of them that are to be asked now."""
+    roomy = [route for route in routes if fits(situation, route)] or routes
+    able = [route for route in roomy if not route.lacks] or roomy
+    usable = [route for route in able if is_available(situation, route)]
+    if home in able and home not in usable and _worth_a_try(situation, home, able):
+        usable = [route for route in able if route in usable or route is home]
+    return able, usable
 
 
 def is_available(situation: Situation, route: RouteCandidate) -> bool:
