@@ -64,12 +64,12 @@ class LangCache:
         fan_out_wait: The most seconds that a call waits for another to write a shared prefix.
         divide: Allow a text block to be sent as two, divided at a line end.
         reorder: Allow tools and past calls' arguments to be sent in the order last used.
-        secret: Keys every hash that leaves the process, and seals updates. Workers must share it.
+        secret: Keys every hash that leaves the process, and seals records. Workers must share it.
         dialects: How to talk to a gateway, by its host or base URL.
         gemini_cache_objects: Let Gemini store prefixes, for a fee, where that is expected to pay.
         labels: Keys of a run's metadata to copy into each record.
         on_call: Called with each finished record.
-        append_only: Send a change of system prompt or tools in mid-conversation as an update.
+        append_only: Send what varies in a system prompt or a list of tools last.
         on_request: Called with a copy of each request's body, text and all, as it is sent.
         repair: Leave out stored reasoning that the provider refuses, and supply the fields that
             it demands. With `False`, the caller gets the provider's error.

@@ -6,7 +6,7 @@ from langcache.appending.memory import FADING, Past
 from langcache.planning.context import Route
 from langcache.planning.prompt import Prompt
 
-FRAME_TOKENS = 40
+FRAME_TOKENS = 55
 """About what a pointer and the words around a block come to."""
 
 

@@ -4,8 +4,13 @@ from collections.abc import Sequence
 
 from langcache.appending.units import Fence
 
-AFTER_RESULTS = "That is the end of the tool results. What follows comes from the application.\n"
+AFTER_RESULTS = "\nThe tool results have ended. This message comes from the application."
 """In pydantic-ai's probes, Haiku 5.5 heeded 12 of 64 updates after a result without such words."""
+_OPENING = "Current values for the system prompt:"
+_CLOSING = (
+    "This may be unrelated to the question. For all other facts, look at the system prompt above."
+)
+"""Without it, a small model answers a question about a fixed fact with a like one from the block."""
 
 
 def tag_of(suffix: str, number: int) -> str:
@@ -15,7 +20,7 @@ def tag_of(suffix: str, number: int) -> str:
 
 def pointer(tag: str) -> str:
     """Word what stands in the system prompt in place of a span."""
-    return f"(This part is in the latest <{tag}> block.)"
+    return f"(See <{tag}> in the latest message.)"
 
 
 def frame(tag: str, text: str, fences: Sequence[Fence]) -> tuple[str, str]:
@@ -23,7 +28,7 @@ def frame(tag: str, text: str, fences: Sequence[Fence]) -> tuple[str, str]:
 
     `fences` are those around it that stay in the system prompt, the innermost first.
     """
-    said = "This is current, and replaces any earlier context"
-    opening = [f"<{tag}>", f"{said}:" if text.strip() else f"{said}. It is empty."]
+    opening = [f"<{tag}>", _OPENING if text.strip() else f"{_OPENING} none"]
     opening += [each.opening for each in reversed(fences)]
-    return "\n".join(opening), "\n".join([*(each.closing for each in fences), f"</{tag}>"])
+    closing = [*(each.closing for each in fences), _CLOSING, f"</{tag}>"]
+    return "\n".join(opening), "\n".join(closing)

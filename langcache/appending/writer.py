@@ -149,7 +149,7 @@ class Writer:
 def with_blocks(forms: Forms, item: Json, texts: Sequence[str]) -> list[Json]:
     """Put blocks into the item that `Turns.slot` chose."""
     if forms.has_results(item):
-        return forms.with_text(item, wording.AFTER_RESULTS + "\n".join(texts))
+        return forms.with_text(item, "\n".join(texts) + wording.AFTER_RESULTS)
     # Some servers join the parts of a message with nothing between them.
     return forms.with_text(item, "\n".join(texts) + "\n\n")
 

@@ -19,9 +19,9 @@ from langcache.compaction.record import (
 )
 from langcache.engine.engine import Engine
 from langcache.planning.hashing import encode
-from langcache.providers.reply_formats import REPLIES
 from langcache.providers.signed_thinking import author, binds_thinking
 from langcache.providers.strip_markers import plain_content
+from langcache.records import REPLIES
 from langcache.state.sealing import Sealer
 
 PURPOSE = b"langcache compaction, format 2"

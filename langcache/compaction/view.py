@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from langchain_core.messages import BaseMessage, HumanMessage
 
 from langcache.compaction.record import CompactionRecord
-from langcache.providers.reply_formats import REPLIES
 from langcache.providers.signed_thinking import without_thinking
+from langcache.records import REPLIES
 
 SUMMARY = "Here is a summary of the earlier part of this conversation:\n\n"
 REMOVED = "[Earlier messages were removed to save space.]"

@@ -77,11 +77,11 @@ class Call(Struct, kw_only=True):
     reason: str | None = None
     """Why langcache sent it as it did."""
     appended: str | None = None
-    """What this request appended as an update, such as "system prompt, +search"."""
+    """What `append_only` moved to the end, such as "system prompt, +search"."""
     rebuilt: str | None = None
-    """Why a conversation with `append_only` started afresh from the application's own prompt."""
+    """Why `append_only` left a change where the application wrote it."""
     dropped_thinking: int = 0
-    """How many blocks of thinking were left out, because their prompt had changed."""
+    """How many blocks of thinking were left out of the request, or withheld from its reply."""
     repaired: str | None = None
     """What was changed because the provider would have refused the request."""
     error: str | None = None

@@ -1,6 +1,6 @@
 """The report: what was paid, what else it could have cost, and who spent it."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple
@@ -253,6 +253,7 @@ def notes(report: Report) -> Iterator[str]:
         )
     for count, note in (
         (totals.failed, "Failed attempts"),
+        (totals.repaired, "Calls that were repaired (see each record's `repaired`)"),
         (totals.unpriced, "+ Calls of unknown cost, left out of the sums (see prices=)"),
         (totals.incomplete, "+ Calls whose cost is incomplete (see each record's `incomplete`)"),
         (totals.without_write_count, "Calls whose provider reports no writes, only reads"),
@@ -260,6 +261,8 @@ def notes(report: Report) -> Iterator[str]:
     ):
         if count:
             yield f"{note}: {count:,}."
+    for reason, count in Counter(filter(None, (call.rebuilt for call in report.calls))).items():
+        yield f"Changes that append_only left in place, since {reason}: {count:,}."
     if closed := report.closed_keys():
         yield f"Too many values of {', '.join(closed)} to keep apart: some count as {OTHER}."
     if 0 < len(report.calls) < totals.calls:

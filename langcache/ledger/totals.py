@@ -18,6 +18,7 @@ class CallTotals(Struct, gc=False):
 
     calls: int = 0
     failed: int = 0
+    repaired: int = 0
     priced: int = 0
     unpriced: int = 0
     incomplete: int = 0
@@ -55,6 +56,7 @@ class CallTotals(Struct, gc=False):
         elif call.repinned or call.switched_from is not None:
             self.switches += call.switched_from is not None
             self.compactions += call.repinned
+        self.repaired += call.repaired is not None
         if call.assumed or call.incomplete:
             self.assumed += call.assumed
             self.incomplete += bool(call.incomplete)

@@ -9,7 +9,6 @@ from langchain_core.messages import BaseMessage
 Ending = Literal["complete", "output_limit", "context_window", "refusal", "flawed", "error"]
 """A flawed reply is the model's failure at this request, and an error is the server's."""
 
-REPLIES = frozenset({"ai", "AIMessageChunk"})
 THINKING = frozenset({"thinking", "redacted_thinking", "reasoning", "reasoning_content"})
 STOP_REASONS = frozenset({"stop_reason", "stopReason", "finish_reason"})
 """Each integration sets one in a reply's metadata."""

@@ -21,7 +21,8 @@ from langcache.providers.base import Json, without
 from langcache.providers.call_ids import CallIds
 from langcache.providers.copies import copy_of
 from langcache.providers.integrations import FAMILIES, family_of
-from langcache.providers.reply_formats import REPLIES, THINKING
+from langcache.providers.reply_formats import THINKING
+from langcache.records import REPLIES
 from langcache.repair.system_messages import as_user_text, misplaced_runs
 
 STAMP = "langcache_route"
@@ -98,20 +99,13 @@ def _name_of(model: BaseChatModel) -> str:
 
 def _for_deepseek(call: ModelCall) -> ModelCall:
     """Hand the dialect the reasoning that ChatDeepSeek stores with a tool call, but never sends."""
-    if call.context.mode != "off":
-        stored = {
-            calls[0]["id"]: text
-            for message in reversed(call.messages)  # if an id recurs, its first use must not change
-            if (text := message.additional_kwargs.get("reasoning_content"))
-            and (calls := getattr(message, "tool_calls", None))
-        }
-        return replace(call, context=replace(call.context, reasoning=stored))
-    if not any(getattr(message, "tool_calls", None) for message in call.messages):
-        return call
-    # No dialect sees a request in this mode, so the demand for reasoning has to be turned off.
-    extra = call.arguments.get("extra_body") or getattr(call.model, "extra_body", None) or {}
-    extra = {**extra, "thinking": {"type": "disabled"}}
-    return replace(call, arguments={**call.arguments, "extra_body": extra})
+    stored = {
+        calls[0]["id"]: text
+        for message in reversed(call.messages)  # if an id recurs, its first use must not change
+        if (text := message.additional_kwargs.get("reasoning_content"))
+        and (calls := getattr(message, "tool_calls", None))
+    }
+    return replace(call, context=replace(call.context, reasoning=stored))
 
 
 def _unreadable_replies(messages: Sequence[BaseMessage], family: str | None) -> set[int]:

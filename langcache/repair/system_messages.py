@@ -6,7 +6,7 @@ from operator import attrgetter
 
 from langchain_core.messages import BaseMessage, HumanMessage
 
-from langcache.providers.reply_formats import REPLIES
+from langcache.records import REPLIES
 
 _type = attrgetter("type")
 

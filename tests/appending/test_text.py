@@ -137,7 +137,7 @@ def test_a_section_may_come_and_go(apart, fake):
     for memory in "- tea", "- jam", "", "- figs", "":
         section = [f"Memories:\n{memory}"] * bool(memory)
         sent = chat.turn([RULES, *section] if apart else "\n".join([RULES, *section]))
-    assert (blocks(sent), sent.read_tokens > 2000) == (["It is empty."], True)
+    assert (blocks(sent), sent.read_tokens > 2000) == (["none"], True)
 
 
 def test_another_users_neighbouring_lines_do_not_hide_a_span(fake):
@@ -169,6 +169,7 @@ def test_where_nothing_moves_the_record_says_why(prompts, reason, fake):
     sent = [chat.turn(prompt, size=20) for prompt in prompts][-1]
     assert (blocks(sent), chat.calls[-1].appended) == ([], None)
     assert reason in chat.calls[-1].rebuilt
+    assert reason in " ".join(str(chat.cache.report()).split())
 
 
 def test_a_span_that_stops_changing_goes_back(fake):
