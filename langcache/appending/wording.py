@@ -10,7 +10,7 @@ _OPENING = "Current values for the system prompt:"
 _CLOSING = (
     "This may be unrelated to the question. For all other facts, look at the system prompt above."
 )
-"""Without it, a small model answers a question about a fixed fact with a like one from the block."""
+"""Without it, a small model asked for a fixed fact gives a similar one from the block."""
 
 
 def tag_of(suffix: str, number: int) -> str:
