@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from langchain_core import exceptions
 
-from langcache.planning.routing.circuit_breaker import ErrorKind
+from langcache.planning.failures import ErrorKind
 
 if TYPE_CHECKING or hasattr(exceptions, "IncompleteStreamError"):
     ModelError = exceptions.ModelError

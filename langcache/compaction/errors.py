@@ -3,7 +3,7 @@
 from langchain_core.exceptions import ContextOverflowError
 
 from langcache.errors import AllRoutesFailedError, IncompleteStreamError
-from langcache.planning.routing.circuit_breaker import ErrorKind
+from langcache.planning.failures import ErrorKind
 from langcache.providers.failures import classify, status_of
 from langcache.providers.overflow import subject_of
 from langcache.providers.refusals import STATUSES

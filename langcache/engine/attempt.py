@@ -12,7 +12,7 @@ from langcache.engine.requests import SdkRequest
 from langcache.ledger.booking import new_call, price
 from langcache.planning.context import CallContext
 from langcache.planning.diagnosis.advice import Remedies
-from langcache.planning.diagnosis.causes import find_edit, worth_a_warning
+from langcache.planning.diagnosis.causes import diagnose, find_edit, worth_a_warning
 from langcache.planning.diagnosis.misses import Cause, Miss
 from langcache.planning.evaluation import Answer, Result, evaluate
 from langcache.planning.layout import Thinking
@@ -88,10 +88,13 @@ class Attempt:
         resendable = plan.quote.priced and request.resender is not None
         call.pingable = resendable and self._dialect.can_keep_alive(request.body)
         answer = self._answer(reply)
-        result = evaluate(plan, answer, engine.store, self._remedies)
-        self._diagnose(plan, result, edited=reply.dropped_thinking > 0)
+        miss, updates = diagnose(plan, answer, engine.store, self._remedies)
+        if miss and miss.cause == Cause.PROVIDER_MISS and not miss.looks_like:
+            answer = answer._replace(unexplained_miss=True)
+        result = evaluate(plan, answer, engine.store)
+        self._diagnose(plan, result, miss, edited=reply.dropped_thinking > 0)
         appended = self._outgoing.appended
-        engine.store.commit(result.updates + appended.updates if appended else result.updates)
+        engine.store.commit(result.updates + updates + (appended.updates if appended else []))
         self._evaluated = Evaluated(plan, answer, result, self._appender, self._preparer.messages)
         return result
 
@@ -127,12 +130,12 @@ class Attempt:
             reply.dropped_thinking > 0,
         )
 
-    def _diagnose(self, plan: Plan, result: Result, *, edited: bool) -> None:
+    def _diagnose(self, plan: Plan, result: Result, miss: Miss | None, *, edited: bool) -> None:
         call, lookup, tokens = self.call, plan.lookup, result.after.tokens
         head = round(lookup.prompt.head_tokens * tokens / lookup.prompt.tokens)
         if head >= max(1, lookup.route.rules.min_tokens):
             call.head, call.head_tokens = lookup.digests.system[:8].hex(), head
-        miss = call.miss = result.miss
+        call.miss = miss
         if miss and worth_a_warning(miss, plan, tokens):
             self._warn(miss, plan)
         if edited and (miss is None or miss.cause == Cause.BELOW_MINIMUM):

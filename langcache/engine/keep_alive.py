@@ -14,11 +14,11 @@ from langcache.engine.requests import Resend, SdkRequest
 from langcache.ledger.booking import new_call, send_warming
 from langcache.ledger.ledger import Ledger
 from langcache.ledger.records import Call
-from langcache.planning.compaction import Lapse
 from langcache.planning.context import CallContext, Origin, Settings
 from langcache.planning.evaluation import Result
 from langcache.planning.hashing import encode
 from langcache.planning.lifetime.allowance import ALLOWANCE, ALLOWANCES, Allowance, book
+from langcache.planning.lifetime.lapse import Lapse
 from langcache.planning.lifetime.pings import (
     ENDED,
     PING_MARGIN,

@@ -5,16 +5,9 @@ from collections.abc import Callable
 
 from langcache.engine.engine import Engine
 from langcache.fallback.routes import FallbackRoute
+from langcache.planning.failures import ErrorKind, Failure
 from langcache.planning.routing import circuit_breaker as breaker
-from langcache.planning.routing.circuit_breaker import (
-    HEALTH,
-    HEALTHY,
-    PENDING,
-    ErrorKind,
-    Failure,
-    Health,
-    Pending,
-)
+from langcache.planning.routing.circuit_breaker import HEALTH, HEALTHY, PENDING, Health, Pending
 from langcache.planning.tables import PRIVATE
 
 logger = logging.getLogger("langcache")

@@ -9,7 +9,7 @@ from langchain_core.outputs import ChatGeneration, ChatGenerationChunk
 from langcache.engine.stages import Response, for_caller
 from langcache.errors import EmptyReplyError, IncompleteStreamError
 from langcache.fallback.routes import FallbackRoute
-from langcache.planning.routing.circuit_breaker import ErrorKind
+from langcache.planning.failures import ErrorKind
 from langcache.providers.base import Json
 from langcache.providers.reply_formats import THINKING, finish_of, has_finish_signal, reports_error
 

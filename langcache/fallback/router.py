@@ -12,8 +12,8 @@ from langcache.fallback.replies import ReplyChecker, answer_as_text, empty_failu
 from langcache.fallback.routes import ANSWER_TOOL, BOUND, FallbackRoute
 from langcache.fallback.selector import RouteSelector
 from langcache.planning.context import Quote
+from langcache.planning.failures import ErrorKind, Failure
 from langcache.planning.routing import retries
-from langcache.planning.routing.circuit_breaker import ErrorKind, Failure
 from langcache.planning.routing.retries import Failed, Step
 from langcache.providers.failures import classify
 from langcache.providers.output_limits import limit_of

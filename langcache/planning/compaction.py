@@ -2,10 +2,11 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from langcache.planning.context import Quote
 from langcache.planning.costs import Rates
+from langcache.planning.lifetime.lapse import Lapse
 
 ASSUMED_WINDOW = 128_000
 """For a model without a profile. If its window is smaller, an overflow shows that."""
@@ -62,19 +63,6 @@ class CutEstimate(NamedTuple):
     @property
     def saving(self) -> int:
         return self.tokens - self.tokens_after
-
-
-class Lapse(NamedTuple):
-    """What a compaction during a pause costs, part by part."""
-
-    warm_summary: float
-    cold_summary: float
-    rewrite: float
-    """Of the history that is left."""
-
-    def value(self, chance: float) -> float:
-        """The expected cost of the better of compacting now and of doing so on a late return."""
-        return min(self.warm_summary, chance * self.cold_summary) + chance * self.rewrite
 
 
 def band_for(window: int | None, trigger: int | None, early: int | None, keep: int | None) -> Band:
@@ -208,18 +196,3 @@ def lapse(cut: CutEstimate, rates: Rates, ttl: int) -> Lapse:
 
 def summary_cost(rates: Rates, tokens: int, read: int, length: int) -> float:
     return rates.prompt_cost(tokens, read, 0) + length * rates.output
-
-
-def before_lapse(
-    costs: Lapse, *, ever: float, soon: float, ping_cost: float | None
-) -> Literal["compact", "ping", "lapse"]:
-    """What to do as an entry in the band is about to expire.
-
-    `ever` is the chance that the conversation returns, and `soon` that it does within the time
-    that one ping buys. `ping_cost` is `None` where no ping is allowed.
-    """
-    if ping_cost is not None:
-        later = max(0.0, ever - soon) / (1 - soon) if soon < 1 else 0.0
-        if ping_cost + (1 - soon) * costs.value(later) < costs.value(ever):
-            return "ping"
-    return "compact" if costs.warm_summary < ever * costs.cold_summary else "lapse"

@@ -1,15 +1,12 @@
-"""Evaluates a response: what is now warm, why anything missed, and what that teaches."""
+"""Evaluates a response: what is now warm, and what that teaches."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from langcache.planning.context import Quote
-from langcache.planning.diagnosis.advice import Remedies
-from langcache.planning.diagnosis.causes import diagnose
-from langcache.planning.diagnosis.misses import Cause, Miss
 from langcache.planning.forecast import stock_usage
 from langcache.planning.layout import Thinking
 from langcache.planning.learning import read_from_others, site_updates, ttl_updates
@@ -53,12 +50,19 @@ class Answer(NamedTuple):
     """The reply holds signed thinking."""
     dropped_thinking: bool = False
     """The provider dropped some of the request's, since the prompt before it had changed."""
+    unexplained_miss: bool = False
+    """It read less than it should have, for no known cause."""
+
+    @property
+    def counted(self) -> Usage | None:
+        """The usage, if it counts this request's prompt just once."""
+        usage = self.usage
+        return usage if usage and usage.input > 0 and not usage.several_passes else None
 
 
 class Result(NamedTuple):
     """What follows from an answer."""
 
-    miss: Miss | None
     entry: Entry | None
     """The longest that the request left."""
     conversation: ConversationRecord | None
@@ -69,11 +73,9 @@ class Result(NamedTuple):
     updates: list[Update]
 
 
-def evaluate(
-    plan: Plan, answer: Answer, snapshot: Snapshot, remedies: Callable[[], Remedies] = Remedies
-) -> Result:
-    lookup, usage, prompt = plan.lookup, answer.usage, plan.lookup.prompt
-    counted = usage if usage and usage.input > 0 and not usage.several_passes else None
+def evaluate(plan: Plan, answer: Answer, snapshot: Snapshot) -> Result:
+    """Work out what an answer shows, and the changes to the store that follow from it."""
+    lookup, counted, prompt = plan.lookup, answer.counted, plan.lookup.prompt
     tokens = counted.input if counted else max(1, lookup.tokens)
     read = counted.billable()[0] if counted else 0
     from_others = read_from_others(plan, read, snapshot)
@@ -87,10 +89,7 @@ def evaluate(
         *(PREFIXES.put(key, prefix, prefix.lifetime) for key, prefix, _ in entries),
         *_texts(plan, snapshot),
     ]
-    miss = stock = conversation = None
-    if counted and (plan.timing or lookup.previous) and not lookup.context.simulated:
-        miss, noted = diagnose(plan, snapshot, counted, answer.miss_reason, remedies)
-        updates += noted
+    stock = conversation = None
     if counted and lookup.context.kind != "prewarm":
         duration = answer.ended_at - answer.sent_at
         stock, written = stock_usage(plan, counted, duration, from_others, snapshot)
@@ -98,7 +97,7 @@ def evaluate(
     if plan.timing and answer.complete:
         timing = replace(plan.timing, reply=answer.tool or "")
         updates += ttl_updates(plan, timing, counted, stock) if counted else []
-        conversation = _conversation(plan, answer, timing, tokens, read, miss, entry)
+        conversation = _conversation(plan, answer, timing, tokens, read, entry)
         updates += _remember(conversation, lookup.previous)
         updates += site_updates(plan, round(read * prompt.tokens / tokens), from_others)
     held = entry.prefix if entry else None
@@ -108,7 +107,7 @@ def evaluate(
         warm_until=held.expires if held else None,
         ttl=held.ttl if held else plan.quote.ttl,
     )
-    return Result(miss, entry, conversation, after, stock, updates)
+    return Result(entry, conversation, after, stock, updates)
 
 
 def entries_left(plan: Plan, sent_at: float, usage: Usage | None) -> list[Entry]:
@@ -199,12 +198,10 @@ def _conversation(
     timing: ConversationTiming,
     tokens: int,
     read: int,
-    miss: Miss | None,
     entry: Entry | None,
 ) -> ConversationRecord:
     lookup, prompt, previous = plan.lookup, plan.lookup.prompt, plan.lookup.previous
     keys, entries = lookup.matcher.keys(lookup.match), previous.entries if previous else {}
-    unexplained = miss is not None and miss.cause == Cause.PROVIDER_MISS and not miss.looks_like
     # The provider may not mind a change that we took for a break, and it has the last word.
     unbroken = previous is not None and read >= previous.input_tokens - previous.open_tokens
     open_tokens = 0
@@ -242,7 +239,7 @@ def _conversation(
         compacted=lookup.compacted or (previous is not None and previous.compacted),
         rewritten=previous is not None and lookup.kept_blocks < previous.length - 1,
         shard=plan.shard,
-        ask_why=unexplained or (previous is not None and previous.ask_why),
+        ask_why=answer.unexplained_miss or (previous is not None and previous.ask_why),
         response_id=answer.id,
         keys=keys,
         earlier_keys=[key for key in previous.keys if key not in keys] if previous else [],

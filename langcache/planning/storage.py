@@ -9,8 +9,6 @@ from langcache.planning.rules import HOUR
 from langcache.planning.tables import Snapshot, Table, Update
 from langcache.planning.usage import Usage
 
-IMPLICIT_S = 180
-"""How long the free cache lasts. None is promised; OpenRouter has seen three to five minutes."""
 MEMORY = 4
 """Gaps and growth follow about this many of the latest requests."""
 ASSUMED_HITS = 2

@@ -6,7 +6,7 @@ from typing import Any
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import BaseMessage
 
-from langcache.planning.routing.circuit_breaker import LONGEST_RETRY_AFTER_S
+from langcache.planning.failures import LONGEST_RETRY_AFTER_S
 from langcache.providers.integrations import family_of
 
 ALWAYS_PARALLEL = ("bedrock", "bedrock_converse", "google_genai")

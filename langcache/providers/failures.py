@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from email.utils import mktime_tz, parsedate_tz
 
-from langcache.planning.routing.circuit_breaker import ErrorKind, Failure
+from langcache.planning.failures import ErrorKind, Failure
 from langcache.providers.overflow import OVERFLOW_WORDINGS
 
 _QUOTA = re.compile(

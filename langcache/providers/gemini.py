@@ -12,7 +12,6 @@ from langcache.planning.costs import Rates
 from langcache.planning.order import in_order
 from langcache.planning.prompt import Role
 from langcache.planning.rules import Rules
-from langcache.planning.storage import IMPLICIT_S
 from langcache.planning.usage import Usage
 from langcache.providers.base import (
     MEDIA_TOKENS,
@@ -34,6 +33,8 @@ from langcache.providers.chat import FEWEST_OUTPUT_TOKENS, Chat
 from langcache.providers.prices import REGIONAL
 from langcache.providers.vertex import Vertex
 
+IMPLICIT_S = 180
+"""How long the free cache lasts. None is promised; OpenRouter has seen three to five minutes."""
 _FUNCTIONS = "functionDeclarations"
 # Google's stand-in. https://ai.google.dev/gemini-api/docs/thought-signatures
 _NO_SIGNATURE = {"google": {"thought_signature": "skip_thought_signature_validator"}}

@@ -4,8 +4,8 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 
+from langcache.planning.failures import ErrorKind
 from langcache.planning.remedies import Refusal
-from langcache.planning.routing.circuit_breaker import ErrorKind
 from langcache.providers.failures import causes_of, classify
 
 STATUSES = (400, 422)

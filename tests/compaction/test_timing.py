@@ -1,7 +1,7 @@
 import pytest
 
 from langcache import Compaction, LangCache
-from langcache.planning.compaction import Lapse, before_lapse
+from langcache.planning.lifetime.lapse import Lapse, before_lapse
 from tests.compaction.helpers import GIST, chat, records, summaries, turns
 
 BAND = Compaction(60_000, 1_500, early=8_000)

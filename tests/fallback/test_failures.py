@@ -8,7 +8,7 @@ import openai
 import pytest
 from langgraph.errors import GraphInterrupt
 
-from langcache.planning.routing.circuit_breaker import ErrorKind
+from langcache.planning.failures import ErrorKind
 from langcache.providers.failures import classify
 from langcache.testing import FakeProvider, Fault
 from tests import needs

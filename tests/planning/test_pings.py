@@ -6,8 +6,8 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
-from langcache.planning.compaction import Lapse
 from langcache.planning.lifetime.allowance import Allowance
+from langcache.planning.lifetime.lapse import Lapse
 from langcache.planning.lifetime.life_table import LifeTable, assumed, return_chance
 from langcache.planning.lifetime.pings import (
     ENDED,

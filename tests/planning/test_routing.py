@@ -5,8 +5,9 @@ from msgspec.structs import replace
 
 from langcache.planning.context import Quote
 from langcache.planning.costs import Rates
+from langcache.planning.failures import ErrorKind, Failure
 from langcache.planning.routing import circuit_breaker as breaker
-from langcache.planning.routing.circuit_breaker import HEALTHY, ErrorKind, Failure, Health, Pending
+from langcache.planning.routing.circuit_breaker import HEALTHY, Health, Pending
 from langcache.planning.routing.retries import Failed, first_step, next_step, outgrown_window
 from langcache.planning.routing.route_selection import (
     Limits,

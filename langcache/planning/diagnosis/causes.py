@@ -11,6 +11,7 @@ from langcache.planning.diagnosis.changes import Change, find_change, place_of
 from langcache.planning.diagnosis.first_request import find_one_off_system, find_repeat
 from langcache.planning.diagnosis.misses import Cause, Likeness, Miss
 from langcache.planning.diagnosis.repeats import overlap
+from langcache.planning.evaluation import Answer
 from langcache.planning.lookup import CacheLookup
 from langcache.planning.placement import reaches
 from langcache.planning.planner import Plan
@@ -29,14 +30,12 @@ _TRANSFER = re.compile(r"transfer|hand_?(off|over)", re.I)
 
 
 def diagnose(
-    plan: Plan,
-    snapshot: Snapshot,
-    usage: Usage,
-    reason: str | None,
-    remedies: Callable[[], Remedies] = Remedies,
+    plan: Plan, answer: Answer, snapshot: Snapshot, remedies: Callable[[], Remedies]
 ) -> tuple[Miss | None, list[Update]]:
-    """Why the request read less than it could have. `reason` is the provider's own."""
-    lookup, rates = plan.lookup, plan.quote.rates
+    """Find why a request read less than it could have, if it did."""
+    lookup, rates, usage = plan.lookup, plan.quote.rates, answer.counted
+    if usage is None or not (plan.timing or lookup.previous):
+        return None, []
     updates: list[Update] = []
     finding: Finding | None
     if usage.read is None:
@@ -62,7 +61,7 @@ def diagnose(
     paid = rates.prompt_cost(tokens, 0, written, plan.ttl) / tokens
     priced = rates if plan.quote.priced else None
     miss = explain(finding, remedies(), priced, paid, lookup.route.rules.ttls)
-    return replace(miss, provider_reason=reason), updates
+    return replace(miss, provider_reason=answer.miss_reason), updates
 
 
 def excerpt_key(conversation: str | None, turn: int | None, place: str | None) -> object:

@@ -8,8 +8,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 from xxhash import xxh3_128_digest
 
-from langcache.planning.compaction import Lapse, before_lapse
 from langcache.planning.costs import Rates
+from langcache.planning.lifetime.lapse import Lapse, before_lapse
 from langcache.planning.lifetime.life_table import (
     Chances,
     LifeTable,

@@ -1,11 +1,11 @@
 """Decides when a failing route is left alone, and when it is tried again."""
 
-from enum import StrEnum
 from typing import NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from langcache.planning.failures import LONGEST_RETRY_AFTER_S, ErrorKind, Failure
 from langcache.planning.rules import HOUR
 from langcache.planning.tables import Table
 
@@ -17,38 +17,10 @@ SHORTEST_OPEN_S, LONGEST_OPEN_S = 5.0, 60.0
 """A blip costs seconds of the preferred route, and the end of an outage is seen within a minute."""
 DENIED_OPEN_S = 120.0
 """A key or a quota takes a person to mend."""
-LONGEST_RETRY_AFTER_S = HOUR
-"""One wrong header must not take a route away for days."""
 PROBE_S = 30.0
 """How long a probe keeps other calls away, unless it ends sooner."""
 SLOWEST_DECAY = 0.99
 """At each answer, so that one very slow answer does not hide every later stall."""
-
-
-class ErrorKind(StrEnum):
-    """What an error says about the route and the request."""
-
-    TRANSIENT = "transient"
-    """The same request may work later: overload, a rate limit, a timeout, a broken stream."""
-    DENIED = "denied"
-    """Nothing will work on this route until someone acts: its key, quota or model name."""
-    OVERFLOW = "overflow"
-    """The prompt is too long for this route."""
-    MALFORMED = "malformed"
-    """The request is known to be wrong for any provider."""
-    UNKNOWN = "unknown"
-    """This route did not answer this request, and another may."""
-    INTERRUPT = "interrupt"
-    """It is no failure: the application has stopped the call."""
-
-
-class Failure(NamedTuple):
-    """What is known of an error."""
-
-    kind: ErrorKind
-    status: int | None = None
-    retry_after: float | None = None
-    """Seconds that the provider asked for."""
 
 
 class Health(Struct, array_like=True, frozen=True, gc=False):

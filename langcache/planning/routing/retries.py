@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from langcache.planning.failures import ErrorKind, Failure
 from langcache.planning.routing import switching
-from langcache.planning.routing.circuit_breaker import SLOW_FAILURE_S, ErrorKind, Failure
+from langcache.planning.routing.circuit_breaker import SLOW_FAILURE_S
 from langcache.planning.routing.route_selection import (
     RouteCandidate,
     Situation,
