@@ -11,11 +11,11 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from langcache.diagnosis.misses import Cause, Miss
 from langcache.ledger.alerts import Alerts
 from langcache.ledger.log import CallLog
 from langcache.ledger.metrics import Metrics
 from langcache.ledger.records import Call
-from langcache.planning.diagnosis.misses import Cause, Miss
 
 REPORT = [sys.executable, "-c", "from langcache.cli import main; main()", "report"]
 CONCURRENT_THREADS = 200

@@ -8,13 +8,13 @@ if TYPE_CHECKING:
     from langcache.cache import LangCache
     from langcache.compaction.errors import CompactionError
     from langcache.compaction.settings import Compaction
+    from langcache.diagnosis.misses import Cause, Miss
     from langcache.errors import AllRoutesFailedError, EmptyReplyError
     from langcache.fallback.estimates import RouteEstimate
-    from langcache.hooks.fallback import FallbackModel
+    from langcache.fallback.model import FallbackModel
     from langcache.ledger.alerts import Alert, AlertThresholds
     from langcache.ledger.records import Call
     from langcache.ledger.report import Report
-    from langcache.planning.diagnosis.misses import Cause, Miss
     from langcache.providers.prices import Price
 
 __all__ = [
@@ -41,13 +41,13 @@ _HOMES = {
     "AlertThresholds": "ledger.alerts",
     "AllRoutesFailedError": "errors",
     "Call": "ledger.records",
-    "Cause": "planning.diagnosis.misses",
+    "Cause": "diagnosis.misses",
     "Compaction": "compaction.settings",
     "CompactionError": "compaction.errors",
     "EmptyReplyError": "errors",
-    "FallbackModel": "hooks.fallback",
+    "FallbackModel": "fallback.model",
     "LangCache": "cache",
-    "Miss": "planning.diagnosis.misses",
+    "Miss": "diagnosis.misses",
     "Price": "providers.prices",
     "Report": "ledger.report",
     "RouteEstimate": "fallback.estimates",

@@ -14,6 +14,7 @@ from langchain_core.runnables import Runnable
 from langcache import collector, providers
 from langcache.clock import Clock, SystemClock
 from langcache.compaction.settings import INSTRUCTION, Compaction
+from langcache.diagnosis.causes import excerpt_key
 from langcache.engine.engine import Engine
 from langcache.engine.io import run
 from langcache.hooks import model_patches
@@ -28,7 +29,6 @@ from langcache.ledger.metrics import Metrics
 from langcache.ledger.records import Call
 from langcache.ledger.report import Report
 from langcache.planning.context import Mode, Settings
-from langcache.planning.diagnosis.causes import excerpt_key
 from langcache.planning.hashing import digester
 from langcache.planning.rules import TTL_SECONDS
 from langcache.planning.tables import TEXTS
@@ -37,9 +37,9 @@ from langcache.state.urls import open_store
 from langcache.warn_once import WarnOnce
 
 if TYPE_CHECKING:
+    from langcache.fallback.model import FallbackModel, Model
     from langcache.fallback.options import Classifier, Policy, Selector
-    from langcache.hooks.fallback import FallbackModel, Model
-    from langcache.hooks.middleware import LangCacheMiddleware
+    from langcache.middleware import LangCacheMiddleware
 
 T = TypeVar("T")
 Ttl = Literal["auto", "5m", "30m", "1h", "12h", "24h"]
@@ -198,7 +198,7 @@ class LangCache:
             fallback: Routes to put behind the agent's own model, as `LangCache.fallback` does.
                 They do not cover sub-agents, or a model that later middleware puts in its place.
         """
-        from langcache.hooks.middleware import LangCacheMiddleware
+        from langcache.middleware import LangCacheMiddleware
 
         return LangCacheMiddleware(self._handler(compact), fallback)
 
@@ -232,8 +232,8 @@ class LangCache:
             stall_timeout: Seconds of silence after which a stream has failed. Unset, 120.
             answer_timeout: The most seconds for an answer that is not streamed.
         """
+        from langcache.fallback.model import fallback
         from langcache.fallback.options import Options
-        from langcache.hooks.fallback import fallback
 
         options = Options(
             policy=policy,
@@ -255,7 +255,7 @@ class LangCache:
 
         `model` gets a transcript when this process did not send the conversation's last request.
         """
-        from langcache.hooks.compacting import summarizer
+        from langcache.compaction.runnable import summarizer
 
         return summarizer([self.handler, self._installed], model, instruction)
 

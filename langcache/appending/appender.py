@@ -9,7 +9,6 @@ import msgspec
 from msgspec.structs import replace
 from xxhash import xxh3_64_intdigest
 
-from langcache import records
 from langcache.appending.costs import stakes_of
 from langcache.appending.forms import Forms, forms_of, texts_in
 from langcache.appending.memory import (
@@ -32,7 +31,8 @@ from langcache.planning.rules import HOUR
 from langcache.planning.sites import site_key
 from langcache.planning.tables import TEXTS, Key, Snapshot, Update
 from langcache.providers.base import Dialect, Json
-from langcache.state.keys import ReplyKey
+from langcache.records.keys import ReplyKey
+from langcache.records.replies import APPENDED, Metadata, appended_record, replies_of, sealed_in
 
 TURNS_BACK = 8
 """Other agents or workers may have taken the turns since this call site's last."""
@@ -106,7 +106,7 @@ class Appender:
     ) -> Choices:
         """Decide what moves. `messages` are LangChain's, for the records in their replies."""
         prompt, route = self._prompt, self._route
-        known = self._remembered(records.replies_of(messages), snapshot)
+        known = self._remembered(replies_of(messages), snapshot)
         ttl = HOUR if settings.keep_alive else route.rules.lifetimes(settings.ttl)[0]
         request = Request(
             known,
@@ -198,7 +198,7 @@ class Appender:
     def _names(self, tools: Section) -> list[int]:
         return [_hash(block.own.to_bytes(8), self._key) for block in tools.blocks]
 
-    def _remembered(self, replies: list[records.Metadata], snapshot: Snapshot) -> Remembered:
+    def _remembered(self, replies: list[Metadata], snapshot: Snapshot) -> Remembered:
         """Replies outrank the store, which may not have seen the latest turn."""
         template = snapshot.get(TEMPLATES, self._site) or Template()
         replies = replies if len(replies) == self._prompt.turn else []
@@ -217,10 +217,10 @@ class Appender:
         if not any(known.replies[-1:]):
             return True
         is_own = known.past is not None and known.past.age == 1 and not self._context.simulated
-        return is_own and records.APPENDED not in known.replies[-1]
+        return is_own and APPENDED not in known.replies[-1]
 
-    def _unsealed(self, metadata: records.Metadata) -> Sent | None:
-        sealer, sealed = self._key.sealer, records.sealed_in(metadata)
+    def _unsealed(self, metadata: Metadata) -> Sent | None:
+        sealer, sealed = self._key.sealer, sealed_in(metadata)
         data = sealer.unseal(sealed, self._agent.to_bytes(8)) if sealer and sealed else None
         return msgspec.msgpack.decode(data, type=Sent) if data else None
 
@@ -228,7 +228,7 @@ class Appender:
         sealer, packed = self._key.sealer, msgspec.msgpack.encode(sent)
         sealed = sealer.seal(packed, self._agent.to_bytes(8)) if sealer else ""
         bound = moves and self._route.rules.binds_thinking
-        return records.appended_record(sealed, readings, moved=bound)
+        return appended_record(sealed, readings, moved=bound)
 
     def _earlier_keys(self) -> Iterator[tuple[int, bytes]]:
         for age, reply in enumerate(self._prompt.history.replies[: -TURNS_BACK - 1 : -1], 1):

@@ -11,7 +11,7 @@ from langcache.appending.spans import Found, SystemText
 from langcache.appending.units import fences_around, fences_in
 from langcache.planning.prompt import CHARS_PER_TOKEN, Prompt
 from langcache.providers.base import Items, Json
-from langcache.records import readings_in
+from langcache.records.replies import readings_in
 
 
 class Tail(NamedTuple):

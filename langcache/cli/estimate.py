@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import click
 
 if TYPE_CHECKING:
-    from langcache.analysis.estimate import Estimate, SteadyConversation
+    from langcache.ledger.reports.estimate import Estimate, SteadyConversation
 
 MODELS = (
     "anthropic:claude-sonnet-5-5",
@@ -69,7 +69,7 @@ def estimate(
     prefix: float, turns: int, pause: float, growth: float, models: Sequence[str], as_json: bool
 ) -> None:
     """Compare models by what a conversation's input would cost."""
-    from langcache.analysis.estimate import SteadyConversation, estimates
+    from langcache.ledger.reports.estimate import SteadyConversation, estimates
     from langcache.providers.prices import Prices
 
     shape, prices, now = (
@@ -89,7 +89,7 @@ def estimate(
 
 
 def _lines(shape: "SteadyConversation", rows: "Sequence[Estimate]") -> Iterator[str]:
-    from langcache.analysis.text import count
+    from langcache.ledger.reports.text import count
     from langcache.ledger.table import as_text, label
 
     growth = f" and growing by {shape.growth_tokens:,}" if shape.growth_tokens else ""

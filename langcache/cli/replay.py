@@ -11,9 +11,9 @@ import click
 from langcache.cli.paths import FILE, distinct
 
 if TYPE_CHECKING:
-    from langcache.replay.costs import Costs
-    from langcache.replay.files import Recording
-    from langcache.replay.pricing import Priced
+    from langcache.simulation.costs import Costs
+    from langcache.simulation.files import Recording
+    from langcache.simulation.pricing import Priced
 
 
 @click.command()
@@ -32,8 +32,8 @@ def replay(
     from rich.console import Console
     from rich.progress import Progress
 
-    from langcache.replay import totals
-    from langcache.replay.costs import costs_of
+    from langcache.simulation import totals
+    from langcache.simulation.costs import costs_of
 
     if model and read_price is not None:
         raise click.UsageError("Give --model or --read-price, not both.")
@@ -53,10 +53,10 @@ def replay(
 
 
 def _read(files: Sequence[Path]) -> "Recording":
-    from langcache.analysis.files import LogError
-    from langcache.analysis.text import skipped
+    from langcache.ledger.reports.files import LogError
+    from langcache.ledger.reports.text import skipped
     from langcache.ledger.table import label
-    from langcache.replay.files import read_recording
+    from langcache.simulation.files import read_recording
 
     try:
         recording = read_recording(*distinct(files))
@@ -70,7 +70,7 @@ def _read(files: Sequence[Path]) -> "Recording":
 
 
 def _price(recording: "Recording", model: str | None, read_price: float | None) -> "Priced":
-    from langcache.replay.pricing import at_list_prices, at_read_price
+    from langcache.simulation.pricing import at_list_prices, at_read_price
 
     if read_price is not None:
         return at_read_price(recording.conversations, read_price)

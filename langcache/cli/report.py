@@ -15,8 +15,8 @@ import click
 from langcache.cli.paths import FILE, distinct
 
 if TYPE_CHECKING:
-    from langcache.analysis.files import LogFile
     from langcache.ledger.records import Call
+    from langcache.ledger.reports.files import LogFile
 
 SHOWN_CONVERSATIONS = 5
 UNITS_S = {"m": 60, "h": 3600, "d": 86_400, "w": 604_800}
@@ -72,10 +72,10 @@ def report(
     thread: str | None,
 ) -> None:
     """Show what was paid, what else it could have cost, and who spent it."""
-    from langcache.analysis import text
-    from langcache.analysis.files import LogFile, read_all
-    from langcache.analysis.summary import LogSummary, read_conversations
     from langcache.ledger.labels import BUILT_IN
+    from langcache.ledger.reports import text
+    from langcache.ledger.reports.files import LogFile, read_all
+    from langcache.ledger.reports.summary import LogSummary, read_conversations
     from langcache.ledger.table import printable
 
     if as_csv and (as_json or before):
@@ -114,7 +114,7 @@ def report(
     for warning in warnings:
         click.echo(printable(warning), err=True)
     if html:
-        from langcache.analysis.page import render
+        from langcache.ledger.reports.page import render
 
         _write(html, render(summary, conversations, earlier, warnings))
 
@@ -135,7 +135,7 @@ def _reading(files: "Sequence[LogFile]") -> Iterator[Advance]:
     from rich.console import Console
     from rich.progress import Progress
 
-    from langcache.analysis.files import LogError
+    from langcache.ledger.reports.files import LogError
     from langcache.ledger.table import printable
 
     console = Console(stderr=True)

@@ -135,9 +135,9 @@ def _supervise(command: Sequence[str], environment: Mapping[str, str]) -> int:
 
 def _report(log: Path, start: int, labels: Sequence[str]) -> str:
     """Of the lines after `start`, since the log may hold earlier runs."""
-    from langcache.analysis import text
-    from langcache.analysis.files import MAX_LINE_BYTES, LogFile, read_lines
-    from langcache.analysis.summary import LogSummary
+    from langcache.ledger.reports import text
+    from langcache.ledger.reports.files import MAX_LINE_BYTES, LogFile, read_lines
+    from langcache.ledger.reports.summary import LogSummary
     from langcache.ledger.table import paragraphs
 
     source = LogFile(log)

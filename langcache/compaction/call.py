@@ -8,7 +8,7 @@ from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import BaseMessage
 from msgspec.structs import replace
 
-from langcache.compaction import view
+from langcache.compaction import policy, view
 from langcache.compaction.errors import subject_of_refusal
 from langcache.compaction.history import ENTRY_BYTES, History
 from langcache.compaction.settings import Compaction
@@ -17,7 +17,6 @@ from langcache.compaction.summary import Summary
 from langcache.engine.engine import Engine
 from langcache.engine.requests import profile_of
 from langcache.engine.stages import ModelCall, Next
-from langcache.planning import compaction as policy
 from langcache.planning.context import Quote
 from langcache.planning.hashing import encode
 from langcache.planning.prompt import CHARS_PER_TOKEN

@@ -5,6 +5,7 @@ from typing import Any
 
 import msgspec
 
+from langcache.compaction import policy
 from langcache.compaction.call import CompactedCall, CutPoint
 from langcache.compaction.errors import CompactionError, describe, overflowed, subject_of_refusal
 from langcache.compaction.history import ENTRY_BYTES, footprint
@@ -16,7 +17,6 @@ from langcache.engine.keep_alive import Offer
 from langcache.engine.stages import ModelCall, Next, Response, for_caller
 from langcache.errors import AllRoutesFailedError
 from langcache.ledger.records import Call
-from langcache.planning import compaction as policy
 
 SUMMARIES, GUESSES = "failed summaries", "refusals that were no overflow"
 """Two kinds of failure, each of which is retried ever less often."""

@@ -21,8 +21,8 @@ from langcache.engine.engine import Engine
 from langcache.planning.hashing import encode
 from langcache.providers.signed_thinking import author, binds_thinking
 from langcache.providers.strip_markers import plain_content
-from langcache.records import REPLIES
-from langcache.state.sealing import Sealer
+from langcache.records.replies import REPLIES
+from langcache.records.sealing import Sealer
 
 PURPOSE = b"langcache compaction, format 2"
 ENTRY_BYTES = 1000

@@ -3,7 +3,7 @@
 from dataclasses import KW_ONLY, dataclass, field
 from typing import TYPE_CHECKING, Literal, get_args
 
-from langcache.planning.compaction import KEEP_AT_MOST
+from langcache.compaction.policy import KEEP_AT_MOST
 
 if TYPE_CHECKING:
     from langchain_core.language_models import BaseChatModel

@@ -14,7 +14,7 @@ from langcache.planning.hashing import encode
 from langcache.planning.prompt import CHARS_PER_TOKEN
 from langcache.providers.base import MEDIA_TOKENS
 from langcache.providers.reply_formats import THINKING
-from langcache.records import REPLIES
+from langcache.records.replies import REPLIES
 
 MEDIA = frozenset({"image", "image_url", "file", "document", "audio", "input_audio", "video"})
 CALLS = frozenset({"tool_use", "tool_call", "function_call"})

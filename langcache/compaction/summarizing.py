@@ -3,12 +3,12 @@
 import math
 from concurrent.futures import Future
 
+from langcache.compaction import policy
 from langcache.compaction.call import CompactedCall, CutPoint, window_of
 from langcache.compaction.errors import describe, overflowed
 from langcache.compaction.history import ENTRY_BYTES
 from langcache.compaction.record import digest
 from langcache.compaction.summary import SummaryClient
-from langcache.planning import compaction as policy
 
 LONGEST_WAIT_S = 120.0
 """For a parallel call's summary. Past that, the writer has probably stalled."""

@@ -10,13 +10,13 @@ from msgspec.structs import replace
 
 from langcache.compaction.errors import NoSummaryError, is_about_the_request
 from langcache.compaction.history import split
+from langcache.compaction.policy import flaw_in_summary
 from langcache.compaction.sizes import total
 from langcache.compaction.transcript import QuotedHistory
 from langcache.engine.requests import profile_of
 from langcache.engine.stages import ModelCall, Next
 from langcache.errors import IncompleteStreamError
 from langcache.ledger.records import Call
-from langcache.planning.compaction import flaw_in_summary
 from langcache.planning.context import Quote
 from langcache.providers.attachments import Attachment
 from langcache.providers.base import without

@@ -6,7 +6,7 @@ from langchain_core.messages import BaseMessage, HumanMessage
 
 from langcache.compaction.record import CompactionRecord
 from langcache.providers.signed_thinking import without_thinking
-from langcache.records import REPLIES
+from langcache.records.replies import REPLIES
 
 SUMMARY = "Here is a summary of the earlier part of this conversation:\n\n"
 REMOVED = "[Earlier messages were removed to save space.]"

@@ -6,20 +6,20 @@ from msgspec.structs import replace
 
 from langcache.appending.appender import Appended, Appender
 from langcache.appending.forms import forms_of
-from langcache.engine.forecasts import Evaluated
+from langcache.diagnosis.advice import Remedies
+from langcache.diagnosis.causes import diagnose, find_edit, worth_a_warning
+from langcache.diagnosis.misses import Cause, Miss
 from langcache.engine.preparation import Preparer
 from langcache.engine.requests import SdkRequest
 from langcache.ledger.booking import new_call, price
 from langcache.planning.context import CallContext
-from langcache.planning.diagnosis.advice import Remedies
-from langcache.planning.diagnosis.causes import diagnose, find_edit, worth_a_warning
-from langcache.planning.diagnosis.misses import Cause, Miss
 from langcache.planning.evaluation import Answer, Result, evaluate
 from langcache.planning.layout import Thinking
 from langcache.planning.planner import Plan
 from langcache.planning.usage import Usage
 from langcache.providers.base import Json, Reply
-from langcache.state.keys import reply_key
+from langcache.records.keys import reply_key
+from langcache.simulation.forecasts import Evaluated
 
 
 class Outgoing:

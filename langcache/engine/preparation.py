@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from langcache import records
 from langcache.appending.appender import Appended, Appender
 from langcache.engine.engine import Engine
 from langcache.engine.io import IO
@@ -16,7 +15,8 @@ from langcache.planning.lookup import look_up, quote
 from langcache.planning.planner import keys_for
 from langcache.planning.prompt import Prompt
 from langcache.providers.base import Dialect, Json
-from langcache.state.keys import reply_key
+from langcache.records.keys import reply_key
+from langcache.records.replies import shard_in
 
 
 class Prepared(NamedTuple):
@@ -49,7 +49,7 @@ class Preparer(NamedTuple):
         if prompt is None:
             return None
         if route.keyed:
-            context = replace(context, shard=records.shard_in(messages))
+            context = replace(context, shard=shard_in(messages))
         prepared = Prepared(body, prompt, context)
         if engine.settings.append_only and context.mode == "optimize":
             return await self._appended(prepared)

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from msgspec.json import decode
 from msgspec.structs import replace
 
-from langcache import records
+from langcache.diagnosis.causes import find_edit
 from langcache.engine.attempt import Attempt, Outgoing
 from langcache.engine.engine import Engine
 from langcache.engine.fan_out import Participant, Warm
@@ -18,7 +18,6 @@ from langcache.engine.requests import SdkRequest, Transmit
 from langcache.ledger.booking import new_call, send_warming
 from langcache.ledger.records import Call
 from langcache.planning.context import CallContext, Quote
-from langcache.planning.diagnosis.causes import find_edit
 from langcache.planning.hashing import encode
 from langcache.planning.planner import Plan, keys_for, plan_request
 from langcache.planning.remedies import DROP_OPTION, Changes
@@ -26,6 +25,7 @@ from langcache.planning.usage import Usage
 from langcache.providers.base import CannotWarmError, Json
 from langcache.providers.refusals import refusal_of
 from langcache.providers.writer import apply_plan
+from langcache.records.replies import SHARD
 
 T = TypeVar("T")
 
@@ -121,7 +121,7 @@ class Sender:
     def records(self) -> dict[str, Any]:
         """Make what the reply is to carry in its metadata."""
         plan, appended = self.outgoing.plan, self.outgoing.appended
-        shard = {records.SHARD: plan.shard[1]} if plan and plan.shard and plan.shard[1] else {}
+        shard = {SHARD: plan.shard[1]} if plan and plan.shard and plan.shard[1] else {}
         return shard | appended.record if appended else shard
 
     async def _prepare(self, began: float | None) -> None:

@@ -3,9 +3,9 @@
 from typing import NamedTuple
 
 from langcache.engine.stages import ModelCall, Next, Response
+from langcache.fallback.policy import retries, route_selection, switching
 from langcache.fallback.router import Router
 from langcache.planning.context import Quote
-from langcache.planning.routing import retries, route_selection, switching
 
 
 class RouteEstimate(NamedTuple):

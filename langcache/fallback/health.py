@@ -4,10 +4,10 @@ import logging
 from collections.abc import Callable
 
 from langcache.engine.engine import Engine
+from langcache.fallback.policy import circuit_breaker as breaker
+from langcache.fallback.policy.circuit_breaker import HEALTH, HEALTHY, PENDING, Health, Pending
 from langcache.fallback.routes import FallbackRoute
 from langcache.planning.failures import ErrorKind, Failure
-from langcache.planning.routing import circuit_breaker as breaker
-from langcache.planning.routing.circuit_breaker import HEALTH, HEALTHY, PENDING, Health, Pending
 from langcache.planning.tables import PRIVATE
 
 logger = logging.getLogger("langcache")

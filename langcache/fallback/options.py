@@ -9,7 +9,7 @@ from typing import Any, Literal, get_args
 
 from langchain_core.messages import BaseMessage
 
-from langcache.planning.routing.route_selection import Limits
+from langcache.fallback.policy.route_selection import Limits
 
 Policy = Literal["ordered", "cheapest"]
 Selector = Callable[[Sequence[BaseMessage], Mapping[str, Any]], object]

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from langcache.engine.stages import ModelCall
 from langcache.fallback.routes import ANSWER_TOOL, FallbackRoute, target_for
 from langcache.providers.base import without
-from langcache.providers.integrations import integration_of
+from langcache.providers.model_classes import integration_of
 from langcache.providers.output_limits import NAMES, limit_of, with_limit
 from langcache.providers.strip_markers import strip_arguments, strip_messages
 from langcache.repair import history

@@ -8,13 +8,13 @@ from langcache.engine.engine import Engine
 from langcache.engine.stages import FOR_CALLER, E, ModelCall, Next, Response, for_caller
 from langcache.errors import AllRoutesFailedError, FailedAttempt
 from langcache.fallback.options import Options
+from langcache.fallback.policy import retries
+from langcache.fallback.policy.retries import Failed, Step
 from langcache.fallback.replies import ReplyChecker, answer_as_text, empty_failure, shows_something
 from langcache.fallback.routes import ANSWER_TOOL, BOUND, FallbackRoute
 from langcache.fallback.selector import RouteSelector
 from langcache.planning.context import Quote
 from langcache.planning.failures import ErrorKind, Failure
-from langcache.planning.routing import retries
-from langcache.planning.routing.retries import Failed, Step
 from langcache.providers.failures import classify
 from langcache.providers.output_limits import limit_of
 

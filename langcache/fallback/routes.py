@@ -13,7 +13,7 @@ from langcache.engine.requests import profile_of
 from langcache.engine.stages import for_caller
 from langcache.providers.base import Json, without
 from langcache.providers.capabilities import ALWAYS_PARALLEL, takes_response_format
-from langcache.providers.integrations import family_of
+from langcache.providers.model_classes import family_of
 from langcache.warn_once import WarnOnce
 
 BOUND = "langcache_bound"

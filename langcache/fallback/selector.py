@@ -12,13 +12,13 @@ from langcache.engine.stages import FOR_CALLER, ModelCall, Next, for_caller
 from langcache.fallback.health import HealthRecords
 from langcache.fallback.options import Options
 from langcache.fallback.outgoing import outgoing_call
+from langcache.fallback.policy import route_selection as selection
+from langcache.fallback.policy.circuit_breaker import HEALTH, HEALTHY
+from langcache.fallback.policy.route_selection import STAYS, RouteCandidate, Situation, Stay
+from langcache.fallback.policy.switching import Pace
 from langcache.fallback.routes import BOUND, FallbackRoute, raising_to_caller
 from langcache.planning.context import Quote
 from langcache.planning.prompt import CHARS_PER_TOKEN
-from langcache.planning.routing import route_selection as selection
-from langcache.planning.routing.circuit_breaker import HEALTH, HEALTHY
-from langcache.planning.routing.route_selection import STAYS, RouteCandidate, Situation, Stay
-from langcache.planning.routing.switching import Pace
 from langcache.planning.tables import Key
 from langcache.providers.base import CannotWarmError, Json
 from langcache.providers.capabilities import CERTAIN, NEEDS, needs_of, sdk_patience

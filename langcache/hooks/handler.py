@@ -23,7 +23,7 @@ from langcache.hooks.pipeline import book_unreached
 from langcache.hooks.tracing import trace_for
 from langcache.ledger.booking import new_call
 from langcache.planning.context import CallContext
-from langcache.records import binds_to_our_changes
+from langcache.records.replies import binds_to_our_changes
 from langcache.warn_once import WarnOnce
 
 

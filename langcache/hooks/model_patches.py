@@ -12,8 +12,8 @@ from langcache.engine.stages import ModelCall
 from langcache.hooks import guard, runs
 from langcache.hooks.pipeline import Intercepted, Pipeline, own_handler
 from langcache.hooks.sdk_patches.active import ACTIVE
-from langcache.providers.integrations import integration_of
-from langcache.records import binds_to_our_changes
+from langcache.providers.model_classes import integration_of
+from langcache.records.replies import binds_to_our_changes
 
 _GUARDS = {
     "_generate": guard.guard_call,

@@ -21,7 +21,7 @@ from langcache.ledger.booking import new_call, reported_usage
 from langcache.ledger.records import Call
 from langcache.planning.context import CallContext, CallKind, Quote
 from langcache.providers.base import CannotWarmError, without
-from langcache.providers.integrations import Integration, integration_of
+from langcache.providers.model_classes import Integration, integration_of
 from langcache.providers.signed_thinking import withhold_thinking
 from langcache.providers.strip_markers import strip_arguments, strip_messages
 from langcache.repair.history import fitted

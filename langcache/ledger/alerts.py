@@ -10,12 +10,12 @@ from typing import Literal
 
 from cachetools import LRUCache
 
+from langcache.diagnosis.misses import Cause
 from langcache.ledger.losses import Losses
 from langcache.ledger.records import Call
 from langcache.ledger.serial import Serial
 from langcache.ledger.table import dollars, printable
 from langcache.ledger.totals import CallTotals
-from langcache.planning.diagnosis.misses import Cause
 from langcache.warn_once import WarnOnce, logger
 
 SLICES = 12  # a window is judged each time it moves on by one of these

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+from langcache.diagnosis.misses import Cause, Miss
 from langcache.ledger.records import Call
 from langcache.ledger.totals import OTHER
-from langcache.planning.diagnosis.misses import Cause, Miss
 
 MAX_GROUPS = 1000
 """Names that never repeat, such as generated tools, must not fill the memory."""

@@ -15,12 +15,12 @@ from opentelemetry.metrics import (
     get_meter,
 )
 
+from langcache.diagnosis.misses import Cause
 from langcache.ledger.losses import Losses
 from langcache.ledger.records import Call
 from langcache.ledger.report import Comparison, Report
 from langcache.ledger.serial import Serial
 from langcache.ledger.totals import OTHER, CallTotals
-from langcache.planning.diagnosis.misses import Cause
 
 # With a series for each cause, these stay under the SDK's limit of 2,000 for an instrument.
 SDK_LIMIT = 2000

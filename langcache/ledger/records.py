@@ -5,8 +5,8 @@ from functools import lru_cache
 
 from msgspec import Struct
 
+from langcache.diagnosis.misses import Miss
 from langcache.planning.context import CallKind
-from langcache.planning.diagnosis.misses import Miss
 from langcache.planning.rules import DAY
 
 

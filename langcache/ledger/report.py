@@ -5,12 +5,12 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
+from langcache.diagnosis.misses import Cause
 from langcache.ledger.labels import Cell, as_value, value_reader
 from langcache.ledger.losses import Misses
 from langcache.ledger.records import Call
 from langcache.ledger.table import Row, as_text, difference, dollars, listing, paragraphs, percent
 from langcache.ledger.totals import OTHER, CallTotals
-from langcache.planning.diagnosis.misses import Cause
 
 POLICIES = ("stock", "optimize", "append_only")
 SETTINGS = {

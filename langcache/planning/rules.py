@@ -6,6 +6,8 @@ from langcache.planning.costs import Rates
 
 HOUR = 3600
 DAY = 24 * HOUR
+IMPLICIT_S = 180
+"""How long Gemini's free cache lasts. None is promised; OpenRouter has seen 3 to 5 minutes."""
 TTL_SECONDS = {"5m": 300, "30m": 1800, "1h": HOUR, "12h": 12 * HOUR, "24h": DAY}
 TTL_NAMES = {seconds: name for name, seconds in TTL_SECONDS.items()}
 

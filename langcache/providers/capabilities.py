@@ -7,7 +7,7 @@ from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import BaseMessage
 
 from langcache.planning.failures import LONGEST_RETRY_AFTER_S
-from langcache.providers.integrations import family_of
+from langcache.providers.model_classes import family_of
 
 ALWAYS_PARALLEL = ("bedrock", "bedrock_converse", "google_genai")
 """The families that refuse `parallel_tool_calls`."""

@@ -11,7 +11,7 @@ from langcache.planning.context import CallContext
 from langcache.planning.costs import Rates
 from langcache.planning.order import in_order
 from langcache.planning.prompt import Role
-from langcache.planning.rules import Rules
+from langcache.planning.rules import IMPLICIT_S, Rules
 from langcache.planning.usage import Usage
 from langcache.providers.base import (
     MEDIA_TOKENS,
@@ -33,8 +33,6 @@ from langcache.providers.chat import FEWEST_OUTPUT_TOKENS, Chat
 from langcache.providers.prices import REGIONAL
 from langcache.providers.vertex import Vertex
 
-IMPLICIT_S = 180
-"""How long the free cache lasts. None is promised; OpenRouter has seen three to five minutes."""
 _FUNCTIONS = "functionDeclarations"
 # Google's stand-in. https://ai.google.dev/gemini-api/docs/thought-signatures
 _NO_SIGNATURE = {"google": {"thought_signature": "skip_thought_signature_validator"}}

@@ -7,7 +7,7 @@ from typing import Any
 from langchain_core.messages import BaseMessage
 
 from langcache.providers.base import without
-from langcache.providers.integrations import CONTROLS
+from langcache.providers.model_classes import CONTROLS
 
 _SIGNS = {
     "cache_control": ("type", ("ephemeral", "persistent")),

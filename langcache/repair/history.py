@@ -20,9 +20,9 @@ from langcache.planning.context import Settings
 from langcache.providers.base import Json, without
 from langcache.providers.call_ids import CallIds
 from langcache.providers.copies import copy_of
-from langcache.providers.integrations import FAMILIES, family_of
+from langcache.providers.model_classes import FAMILIES, family_of
 from langcache.providers.reply_formats import THINKING
-from langcache.records import REPLIES
+from langcache.records.replies import REPLIES
 from langcache.repair.system_messages import as_user_text, misplaced_runs
 
 STAMP = "langcache_route"

@@ -6,7 +6,7 @@ from operator import attrgetter
 
 from langchain_core.messages import BaseMessage, HumanMessage
 
-from langcache.records import REPLIES
+from langcache.records.replies import REPLIES
 
 _type = attrgetter("type")
 

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from textwrap import indent
 from typing import TYPE_CHECKING
 
+from langcache.diagnosis.misses import Cause, Likeness
 from langcache.ledger.report import Report
-from langcache.planning.diagnosis.misses import Cause, Likeness
 
 if TYPE_CHECKING:
     from langcache.cache import LangCache

@@ -12,10 +12,10 @@ from html.parser import HTMLParser
 import pytest
 from click.testing import CliRunner
 
-from langcache.analysis import files, summary
 from langcache.cli import main
+from langcache.diagnosis.misses import Cause, Miss
 from langcache.ledger import losses
-from langcache.planning.diagnosis.misses import Cause, Miss
+from langcache.ledger.reports import files, summary
 from tests.ledger.records import FORMAT_1, broken, observed, record, unpriced, warm, write_log
 
 HOSTILE = '[red]</title><script>alert("x")</script>\x1b[2J\n{{ 7 * 7 }}\u202e'

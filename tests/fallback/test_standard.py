@@ -8,7 +8,7 @@ from langchain_tests.integration_tests import ChatModelIntegrationTests
 from langchain_tests.unit_tests import ChatModelUnitTests
 
 from langcache import LangCache
-from langcache.hooks.fallback import FallbackModel
+from langcache.fallback.model import FallbackModel
 from langcache.testing import FakeProvider, Fault, Reply
 from tests.fallback.routes import route
 

@@ -8,7 +8,7 @@ from langcache.engine.sender import Sender
 from langcache.hooks.pipeline import unbound
 from langcache.hooks.sdk_patches import build_request
 from langcache.providers.base import without
-from langcache.providers.integrations import integration_of
+from langcache.providers.model_classes import integration_of
 from tests.fallback.routes import SPECS, route
 from tests.helpers import LOOKUP, SYSTEM
 

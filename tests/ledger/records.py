@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
+from langcache.diagnosis.misses import Cause, Miss
 from langcache.ledger.ledger import Ledger
 from langcache.ledger.log import CallLog
 from langcache.ledger.records import Call
-from langcache.planning.diagnosis.misses import Cause, Miss
 from langcache.providers.prices import Prices
 from langcache.warn_once import WarnOnce
 

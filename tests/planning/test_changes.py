@@ -2,10 +2,10 @@
 
 import pytest
 
-from langcache.planning.diagnosis.advice import Finding, Remedies, explain
-from langcache.planning.diagnosis.changes import Change, find_change
-from langcache.planning.diagnosis.misses import Cause, Likeness
-from langcache.planning.diagnosis.repeats import MOST_SAMPLES, overlap, sample_keys
+from langcache.diagnosis.advice import Finding, Remedies, explain
+from langcache.diagnosis.changes import Change, find_change
+from langcache.diagnosis.misses import Cause, Likeness
+from langcache.diagnosis.repeats import MOST_SAMPLES, overlap, sample_keys
 from langcache.planning.prompt import Block, Section
 from langcache.planning.tables import PRIVATE
 from tests.helpers import text

@@ -2,8 +2,8 @@
 
 import pytest
 
-from langcache.planning import compaction as policy
-from langcache.planning.compaction import Band, CutEstimate
+from langcache.compaction import policy
+from langcache.compaction.policy import Band, CutEstimate
 from langcache.planning.context import Quote
 from langcache.planning.costs import Rates
 

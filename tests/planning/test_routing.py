@@ -3,19 +3,19 @@
 import pytest
 from msgspec.structs import replace
 
-from langcache.planning.context import Quote
-from langcache.planning.costs import Rates
-from langcache.planning.failures import ErrorKind, Failure
-from langcache.planning.routing import circuit_breaker as breaker
-from langcache.planning.routing.circuit_breaker import HEALTHY, Health, Pending
-from langcache.planning.routing.retries import Failed, first_step, next_step, outgrown_window
-from langcache.planning.routing.route_selection import (
+from langcache.fallback.policy import circuit_breaker as breaker
+from langcache.fallback.policy.circuit_breaker import HEALTHY, Health, Pending
+from langcache.fallback.policy.retries import Failed, first_step, next_step, outgrown_window
+from langcache.fallback.policy.route_selection import (
     Limits,
     RouteCandidate,
     Situation,
     needs_quote,
 )
-from langcache.planning.routing.switching import Prospect
+from langcache.fallback.policy.switching import Prospect
+from langcache.planning.context import Quote
+from langcache.planning.costs import Rates
+from langcache.planning.failures import ErrorKind, Failure
 
 NOW = 1000.0
 RATES = Rates(input=2e-6, read=2e-7, output=1e-5)

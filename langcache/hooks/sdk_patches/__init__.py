@@ -8,7 +8,7 @@ from typing import Any
 
 from langcache.engine.requests import SdkRequest
 from langcache.providers.base import without
-from langcache.providers.integrations import Integration
+from langcache.providers.model_classes import Integration
 
 
 def install(module: str, sdk: str) -> bool:

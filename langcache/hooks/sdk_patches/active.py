@@ -15,8 +15,8 @@ from langcache.hooks import sdk_patches
 from langcache.hooks.guard import Function, guard_async_call, guard_call, guard_listener
 from langcache.planning.context import CallContext
 from langcache.providers.base import Json
-from langcache.providers.integrations import Integration, integration_of
-from langcache.records import binds_to_our_changes
+from langcache.providers.model_classes import Integration, integration_of
+from langcache.records.replies import binds_to_our_changes
 
 
 class ActiveCall:

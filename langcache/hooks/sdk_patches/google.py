@@ -8,16 +8,16 @@ from typing import Any
 
 import msgspec
 
-from langcache.cache_objects import ObjectUse, use_of
 from langcache.engine.io import IO
 from langcache.engine.requests import Resend, SdkRequest
 from langcache.engine.sender import Sender
+from langcache.gemini_objects.requests import Api
+from langcache.gemini_objects.use import ObjectUse, use_of
 from langcache.hooks.guard import guard_async_events, guard_events
 from langcache.hooks.sdk_patches.active import ActiveCall, PendingSend, Send, expected, patch_send
 from langcache.hooks.sdk_patches.common import PING_TIMEOUT_S, account_of
 from langcache.hooks.sdk_patches.retries import Proceed, watch
 from langcache.providers.base import Json
-from langcache.providers.gemini_objects import Api
 
 GENERATE = re.compile(r"(.*/models/([^/:]+)):(generateContent|streamGenerateContent)")
 ONCE = {"retry_options": {"attempts": 1}}

@@ -48,7 +48,7 @@ from langcache.hooks.pipeline import Pipeline, unbound
 from langcache.hooks.sdk_patches.common import account_of, address_of
 from langcache.providers.base import Json, without
 from langcache.providers.copies import copy_of
-from langcache.providers.integrations import family_of
+from langcache.providers.model_classes import family_of
 from langcache.repair.history import STAMP
 
 Messages = list[BaseMessage]

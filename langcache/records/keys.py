@@ -3,7 +3,7 @@
 from functools import lru_cache
 from hashlib import blake2b
 
-from langcache.state.sealing import Sealer
+from langcache.records.sealing import Sealer
 
 NO_SUFFIX = "7f3a"
 """Of the block's tag, where workers share no key."""

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from langcache.analysis import charts, text
-from langcache.analysis.summary import LogSummary, ThreadSummary, report_of
 from langcache.ledger import table
 from langcache.ledger.report import COLUMNS, SAVINGS_TITLE, Report, decision_rows, notes
+from langcache.ledger.reports import charts, text
+from langcache.ledger.reports.summary import LogSummary, ThreadSummary, report_of
 from langcache.planning.rules import DAY
 
 
@@ -18,7 +18,7 @@ def render(
     warnings: Sequence[str],
 ) -> str:
     environment = Environment(
-        loader=PackageLoader("langcache.analysis", "."),
+        loader=PackageLoader("langcache.ledger.reports", "."),
         autoescape=True,
         undefined=StrictUndefined,
         trim_blocks=True,

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from langcache.planning.costs import Rates
 from langcache.planning.prompt import CHARS_PER_TOKEN
-from langcache.planning.rules import HOUR
+from langcache.planning.rules import HOUR, IMPLICIT_S
 from langcache.planning.tables import Snapshot, Table, Update
 from langcache.planning.usage import Usage
 

@@ -3,16 +3,16 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from langcache.planning.failures import ErrorKind, Failure
-from langcache.planning.routing import switching
-from langcache.planning.routing.circuit_breaker import SLOW_FAILURE_S
-from langcache.planning.routing.route_selection import (
+from langcache.fallback.policy import switching
+from langcache.fallback.policy.circuit_breaker import SLOW_FAILURE_S
+from langcache.fallback.policy.route_selection import (
     RouteCandidate,
     Situation,
     choose,
     fits,
     patience,
 )
+from langcache.planning.failures import ErrorKind, Failure
 
 TOKEN_DOUBT = 1.25
 """Tokens are reckoned at four characters, and plain prose can run to five."""

@@ -6,11 +6,11 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from langcache.planning.diagnosis.advice import Finding, Remedies, explain
-from langcache.planning.diagnosis.changes import Change, find_change, place_of
-from langcache.planning.diagnosis.first_request import find_one_off_system, find_repeat
-from langcache.planning.diagnosis.misses import Cause, Likeness, Miss
-from langcache.planning.diagnosis.repeats import overlap
+from langcache.diagnosis.advice import Finding, Remedies, explain
+from langcache.diagnosis.changes import Change, find_change, place_of
+from langcache.diagnosis.first_request import find_one_off_system, find_repeat
+from langcache.diagnosis.misses import Cause, Likeness, Miss
+from langcache.diagnosis.repeats import overlap
 from langcache.planning.evaluation import Answer
 from langcache.planning.lookup import CacheLookup
 from langcache.planning.placement import reaches

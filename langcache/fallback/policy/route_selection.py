@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+from langcache.fallback.policy import switching
+from langcache.fallback.policy.circuit_breaker import Health, has_just_stalled
+from langcache.fallback.policy.switching import Pace, Prospect, RouteChoice
 from langcache.planning.context import Quote
-from langcache.planning.routing import switching
-from langcache.planning.routing.circuit_breaker import Health, has_just_stalled
-from langcache.planning.routing.switching import Pace, Prospect, RouteChoice
 from langcache.planning.rules import HOUR
 from langcache.planning.tables import Table
 

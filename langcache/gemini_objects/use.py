@@ -13,15 +13,15 @@ from langcache import forking
 from langcache.clock import schedule
 from langcache.engine.engine import Engine
 from langcache.engine.sender import Sender
+from langcache.gemini_objects import policy as storage
+from langcache.gemini_objects import requests as gemini_objects
 from langcache.ledger.booking import charge, new_call
 from langcache.ledger.ledger import Sink
 from langcache.ledger.records import Call
-from langcache.planning import storage
 from langcache.planning.context import CallContext, CallKind
 from langcache.planning.rules import HOUR
 from langcache.planning.tables import PRIVATE, Table
 from langcache.planning.usage import Usage
-from langcache.providers import gemini_objects
 from langcache.providers.base import Json
 from langcache.providers.failures import status_of
 from langcache.providers.prices import storage_rate

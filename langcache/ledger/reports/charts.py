@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from langcache.analysis.summary import Timeline
-from langcache.analysis.text import count, moment, money
 from langcache.ledger.records import Call
+from langcache.ledger.reports.summary import Timeline
+from langcache.ledger.reports.text import count, moment, money
 from langcache.ledger.table import dollars, percent
 from langcache.planning.rules import DAY
 

@@ -3,8 +3,8 @@
 import re
 from typing import NamedTuple
 
-from langcache.planning.diagnosis.misses import Cause, Likeness
-from langcache.planning.diagnosis.repeats import LEAST_RUN, overlap
+from langcache.diagnosis.misses import Cause, Likeness
+from langcache.diagnosis.repeats import LEAST_RUN, overlap
 from langcache.planning.division import common_prefix
 from langcache.planning.prompt import Block, Role, Section
 

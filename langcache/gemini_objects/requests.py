@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from xxhash import xxh3_128_digest
 
+from langcache.gemini_objects.policy import Prefixes
 from langcache.planning.hashing import encode
-from langcache.planning.storage import Prefixes
 from langcache.planning.tables import PRIVATE
 from langcache.providers.base import Json, without
 from langcache.providers.failures import status_of

@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
+from langcache.diagnosis.changes import Change
+from langcache.diagnosis.misses import Cause, Likeness, Miss
 from langcache.planning.costs import Rates
-from langcache.planning.diagnosis.changes import Change
-from langcache.planning.diagnosis.misses import Cause, Likeness, Miss
 from langcache.planning.rules import TTL_NAMES
 
 _FIXES: dict[Cause, str] = {

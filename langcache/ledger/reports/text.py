@@ -8,14 +8,14 @@ from datetime import UTC, datetime
 from functools import partial
 from typing import Any, NamedTuple
 
-from langcache.analysis.files import LogFile
-from langcache.analysis.summary import KEYS, LogSummary, report_of
+from langcache.diagnosis.misses import Cause
 from langcache.ledger import table
 from langcache.ledger.losses import Losses
 from langcache.ledger.report import COLUMNS, Report, decision, figures, model_rows, notes
+from langcache.ledger.reports.files import LogFile
+from langcache.ledger.reports.summary import KEYS, LogSummary, report_of
 from langcache.ledger.table import Row, as_text, dollars, percent, printable
 from langcache.ledger.totals import CallTotals
-from langcache.planning.diagnosis.misses import Cause
 
 SHOWN_MISSES = 10
 SHOWN_ROWS, SHOWN_ASKED_ROWS = 10, 100

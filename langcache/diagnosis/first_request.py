@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
-from langcache.planning.diagnosis.advice import Finding
-from langcache.planning.diagnosis.changes import Change, find_change
-from langcache.planning.diagnosis.misses import Cause, Likeness
-from langcache.planning.diagnosis.repeats import (
+from langcache.diagnosis.advice import Finding
+from langcache.diagnosis.changes import Change, find_change
+from langcache.diagnosis.misses import Cause, Likeness
+from langcache.diagnosis.repeats import (
     NEARLY_ALL,
     SENT,
     Sent,

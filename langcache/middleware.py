@@ -11,7 +11,7 @@ from typing import Any
 from langchain.agents.middleware import AgentMiddleware
 from langgraph.graph import StateGraph
 
-from langcache.hooks.fallback import Backups, Model
+from langcache.fallback.model import Backups, Model
 from langcache.hooks.graphs import with_handlers
 from langcache.hooks.guard import guard_before, guard_listener
 from langcache.hooks.handler import AMBIENT, Handler
