@@ -16,7 +16,6 @@ from langcache.planning.planner import keys_for
 from langcache.planning.prompt import Prompt
 from langcache.providers.base import Dialect, Json
 from langcache.records.keys import reply_key
-from langcache.records.replies import shard_in
 
 
 class Prepared(NamedTuple):
@@ -48,8 +47,6 @@ class Preparer(NamedTuple):
             return None
         if prompt is None:
             return None
-        if route.keyed:
-            context = replace(context, shard=shard_in(messages))
         prepared = Prepared(body, prompt, context)
         if engine.settings.append_only and context.mode == "optimize":
             return await self._appended(prepared)

@@ -25,7 +25,7 @@ from langcache.planning.usage import Usage
 from langcache.providers.base import CannotWarmError, Json
 from langcache.providers.refusals import refusal_of
 from langcache.providers.writer import apply_plan
-from langcache.records.replies import SHARD
+from langcache.records.replies import SHARD, latest_reply
 
 T = TypeVar("T")
 
@@ -142,7 +142,7 @@ class Sender:
         store, route = engine.store, self._preparer.route
         mode = self.context.mode if allowed.markers else "observe"
         prepared = await self._preparer.prepare(
-            body, replace(self.context, mode=mode, allowed=allowed)
+            body, replace(self.context, mode=mode, allowed=allowed, latest_reply=latest_reply(self._preparer.messages))
         )
         if prepared is None:
             return

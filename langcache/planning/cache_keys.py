@@ -29,8 +29,8 @@ def choose_shard(
     opening = _opening(prompt)
     document = None if previous else _document(prompt, opening)
     shard, used_at = known[1] if known else None, previous.timing.started if previous else now - 60
-    if lookup.context.shard is not None:
-        shard = min(lookup.context.shard, MAX_SHARDS - 1)
+    if reply := lookup.context.latest_reply:
+        shard = min(reply.shard, MAX_SHARDS - 1)
     elif document and (found := snapshot.get(SHARD_OF, document)):
         shard, used_at = found
     if shard is not None and lookup.context.kind != "call":

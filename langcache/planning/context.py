@@ -63,6 +63,15 @@ class Allowed(NamedTuple):
     """How many messages, of those that hold reasoning, are sent without it."""
 
 
+class LatestReply(NamedTuple):
+    """What the last reply in a history says of itself. A client may have forged it."""
+
+    id: object
+    """The provider's."""
+    shard: int
+    """Which of its prefix's cache keys its request was sent with."""
+
+
 class CallContext(Struct, frozen=True, kw_only=True):
     """What is known of a model call before its request is built. Stages pass on changed copies."""
 
@@ -72,8 +81,7 @@ class CallContext(Struct, frozen=True, kw_only=True):
     structured: bool = False
     """The reply is parsed as structured output."""
     allowed: Allowed = Allowed()
-    shard: int | None = None
-    """Which of its prefix's cache keys the latest reply was sent with, if that reply says."""
+    latest_reply: LatestReply | None = None
     original: Prompt | None = None
     """The application's own prompt, where `append_only` has rearranged it."""
     kept_head: bool = False

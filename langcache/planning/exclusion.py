@@ -14,7 +14,8 @@ MOST_READS = 30
 def markers_pay(markers: Mapping[Place, int], lookup: CacheLookup, rates: Rates) -> bool:
     """Whether `markers` cost less than none, over this request and the later ones that read it.
 
-    Neither cache is taken to read what the other wrote, so a conversation seldom changes over.
+    Neither cache is taken to read what the other wrote. So a conversation that the automatic cache
+    holds stays there, since it might end before a change had paid for writing it again.
     """
     rules, now = lookup.route.rules, lookup.now
     if rules.unmarked_read is None or not markers:
@@ -24,6 +25,8 @@ def markers_pay(markers: Mapping[Place, int], lookup: CacheLookup, rates: Rates)
     automatic, warm = rules.unmarked_read * rates.input, lookup.warm_tokens
     lately = [seen.tokens for seen in lookup.seen.values() if now - seen.sent_at <= rules.ttls[0]]
     held = 0 if warm else max(lately, default=0)
+    if held and lookup.previous:
+        return False
     saving = warm * (rates.input - rates.read) - held * (rates.input - automatic)
     tokens = lookup.tokens_at(max(markers))
     saving += tokens * _expected_reads(lookup, rules.ttls[0]) * (automatic - rates.read)

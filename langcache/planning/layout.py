@@ -171,7 +171,7 @@ def _thinking(at: Situation, changed_at: int | None) -> Thinking | None:
     if not given.thinks:
         return Thinking.RETURNED
     if "thinking" in given.history.first:
-        return Thinking.DOOMED if match and _is_doomed(given, match, changed_at) else None
+        return Thinking.DOOMED if match and _is_doomed(at, match, changed_at) else None
     if not at.route.thinks:
         return _withheld(given)
     if changed_at is None:
@@ -190,15 +190,17 @@ def _withheld(given: Prompt) -> Thinking | None:
     return None if given.sets_thinking else Thinking.WITHHELD
 
 
-def _is_doomed(given: Prompt, match: Match, changed_at: int | None) -> bool:
+def _is_doomed(at: Situation, match: Match, changed_at: int | None) -> bool:
     """Whether the history holds thinking that was signed before the application's change."""
     if match.previous.doomed:
         return True
     if changed_at is None:
         return False
-    # Without a thread, the reply after the shared blocks may be another conversation's.
-    end = match.shared + (match.by_thread and match.shared == match.previous.length)
-    return any(block.kind == "thinking" for block in given.history.blocks[changed_at:end])
+    # Conversations may open alike, so the reply after the shared blocks could be another's.
+    previous, reply = match.previous, at.context.latest_reply
+    is_its_own = match.by_thread or bool(reply and reply.id and reply.id == previous.response_id)
+    end = match.shared + (is_its_own and match.shared == previous.length)
+    return any(block.kind == "thinking" for block in at.given.history.blocks[changed_at:end])
 
 
 def _may_divide(at: Situation) -> bool:

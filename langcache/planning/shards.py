@@ -1,51 +1,62 @@
 """Spreads conversations over cache keys, where one key's traffic must stay on one machine."""
 
-from bisect import bisect_right
+from math import exp
 
 from msgspec import Struct
 
 PER_MINUTE = 15
 """Above this, OpenAI spills a key's requests to cold machines.
 https://developers.openai.com/api/docs/guides/prompt-caching"""
-OVERLOADED = PER_MINUTE * 3 // 2
+OVERLOADED = 1.5 * PER_MINUTE
 """Moving a conversation costs it a miss, so a shard must be well over the limit."""
 MAX_SHARDS = 1024
-"""Bounds the record under any traffic. Beyond it, the key that has rested longest is shared."""
+"""Bounds the record under any traffic. Beyond it, the least loaded key is shared."""
 
 
 class CacheKeyShards(Struct, frozen=True):
-    """The recent requests under each key of one shared prefix."""
+    """The recent requests a minute under each key of one shared prefix."""
 
-    sent: tuple[tuple[float, ...], ...] = ()
-    """When each shard's latest requests were sent, the earliest first."""
+    loads: tuple[float, ...] = ()
     latest: tuple[bytes, ...] = ()
     """The conversation that used each shard last."""
+    at: float = 0.0
+    sent: tuple[tuple[float, ...], ...] = ()
+    """When each shard's latest requests were sent. An average lets a burst pass the limit."""
 
     def take(
         self, conversation: bytes, shard: int | None, gap: float, now: float
     ) -> tuple[int, "CacheKeyShards"]:
-        """Choose the shard for a request, `gap` seconds after its conversation used `shard`."""
+        """Choose the shard for a request, `gap` seconds after its conversation last used `shard`."""
+        at = now if now - self.at >= 1 else self.at
+        loads = [load * exp((self.at - at) / 60) for load in self.loads]
+        loads += [0.0] * ((shard or 0) + 1 - len(loads))
         own = 60 / max(gap, 1)
         if shard is None:
-            shard = self._with_room(1, now)
-        elif own <= PER_MINUTE and self._is_crowded(shard, conversation, now):
-            shard = self._with_room(own, now)
-        more = max(0, shard + 1 - len(self.sent))
-        sent, latest = [*self.sent, *[()] * more], [*self.latest, *[b""] * more]
-        sent[shard], latest[shard] = (*sent[shard][-OVERLOADED:], now), conversation
-        return shard, CacheKeyShards(tuple(sent), tuple(latest))
+            shard = _with_room(loads, 1, self._full(now))
+        elif loads[shard] > OVERLOADED and self.latest[shard] != conversation and own <= PER_MINUTE:
+            moved = _with_room(loads, own, set())
+            loads[shard] -= own
+            loads[moved] += own - 1
+            shard = moved
+        loads[shard] += 1
+        latest = [*self.latest, *[b""] * (len(loads) - len(self.latest))]
+        latest[shard] = conversation
+        sent = [*self.sent, *[()] * (len(loads) - len(self.sent))]
+        sent[shard] = (*sent[shard], now)[-PER_MINUTE:]
+        return shard, CacheKeyShards(tuple(loads), tuple(latest), at, tuple(sent))
 
-    def _load(self, shard: int, now: float) -> int:
-        """Its requests in the last minute."""
-        times = self.sent[shard] if shard < len(self.sent) else ()
-        return len(times) - bisect_right(times, now - 60)
+    def _full(self, now: float) -> set[int]:
+        """The shards that have had their fill in the last minute."""
+        filled = ((shard, times) for shard, times in enumerate(self.sent) if times[PER_MINUTE - 1 :])
+        return {shard for shard, times in filled if times[0] > now - 60}
 
-    def _is_crowded(self, shard: int, conversation: bytes, now: float) -> bool:
-        return self._load(shard, now) > OVERLOADED and self.latest[shard] != conversation
 
-    def _with_room(self, needed: float, now: float) -> int:
-        free = (each for each in range(MAX_SHARDS) if self._load(each, now) + needed <= PER_MINUTE)
-        shard = next(free, None)
-        return (
-            min(range(MAX_SHARDS), key=lambda each: self.sent[each][-1]) if shard is None else shard
-        )
+def _with_room(loads: list[float], needed: float, full: set[int]) -> int:
+    """Adds a shard to `loads` if none has room."""
+    for shard, load in enumerate(loads):
+        if load + needed <= PER_MINUTE and shard not in full:
+            return shard
+    if len(loads) == MAX_SHARDS:
+        return loads.index(min(loads))
+    loads.append(0.0)
+    return len(loads) - 1

@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from langcache.planning.context import LatestReply
+
 Metadata = Mapping[str, Any]
 
 APPENDED = "langcache_appended"
@@ -40,13 +42,15 @@ def readings_in(replies: Iterable[Metadata]) -> Iterator[tuple[int, Any]]:
             yield turn, record["clock"]
 
 
-def shard_in(messages: Sequence[Any]) -> int | None:
-    """Read which cache key the latest reply was sent with. `None` if it has lost its metadata."""
-    latest = (each.response_metadata for each in reversed(messages) if each.type in REPLIES)
-    if not (metadata := next(latest, None)):
-        return None
-    shard = metadata.get(SHARD)
-    return shard if type(shard) is int and shard > 0 else 0
+def latest_reply(messages: Sequence[Any]) -> LatestReply | None:
+    """Read what the latest reply says of its request. `None` if it has lost its metadata."""
+    for message in reversed(messages):
+        if message.type in REPLIES:
+            if not (metadata := message.response_metadata):
+                return None
+            shard = metadata.get(SHARD)
+            return LatestReply(metadata.get("id"), max(0, shard) if type(shard) is int else 0)
+    return None
 
 
 def binds_to_our_changes(messages: Sequence[Any]) -> bool:
