@@ -304,8 +304,8 @@ class Appender:
 
 def _before_latest_words(prompt: Prompt) -> int:
     """Count the tokens before the user's latest words."""
-    end = replace(prompt, open_turn=True).end
-    return prompt.tokens_at(end) if end else 0
+    end = replace(prompt, open_turn=True).request_end(len(prompt.blocks))
+    return prompt.prefixes[end].tokens if end else 0
 
 
 def _same_head(one: Sent, other: Sent) -> bool:

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-from msgspec.structs import replace
-
 from langcache.appending.appender import Appender, Choices
 from langcache.appending.costs import FRAME_TOKENS
 from langcache.appending.memory import IN_FRONT, SENT, Sent
+from langcache.planning.cache_model import usage_of
+from langcache.planning.candidates import turn_ends
 from langcache.planning.context import Settings
 from langcache.planning.planner import Plan
 from langcache.planning.prompt import CHARS_PER_TOKEN
@@ -23,7 +23,7 @@ CHANGING = Table("changing", bool, capacity=4_000, lifetime=DAY)
 def would_differ(plan: Plan, shadow: Snapshot) -> bool:
     """Whether the option might have sent this request otherwise."""
     lookup, previous = plan.lookup, plan.lookup.previous
-    changed = previous is not None and previous.head != lookup.given.head_digest()
+    changed = previous is not None and previous.head != lookup.given.head
     return changed or bool(shadow.get(CHANGING, lookup.site.key))
 
 
@@ -70,17 +70,18 @@ def _usage(plan: Plan, choices: Choices, sent: Sent, ttl: int, *, is_head_warm: 
     newest = sum(size for age, size in ages if age == 0 or (age > 0 and sent.tools_go_last))
     frame = FRAME_TOKENS * len(moved)
     stamps = prompt.turn * (text + frame) * stays
-    size, prompt = prompt.tokens + frame + stamps, replace(prompt, open_turn=not stays)
+    size, prompt = prompt.tokens + frame + stamps, prompt.changed(open_turn=not stays)
     read = prompt.head_tokens - text - later if is_head_warm else 0
     is_warm = past is not None and lookup.now - past.sent.at <= ttl * past.age
     if past and is_warm and (past.age > 1 or _front(past.sent) == _front(sent)):
-        ends = map(prompt.tokens_at, prompt.turn_ends(_shared(plan)))
-        read = max(read, next(ends, 0) - text - newest + stamps)
-    end = prompt.tokens_at(prompt.end) - text - newest * sent.tools_go_last if prompt.end else 0
+        for place in turn_ends(prompt, _shared(plan))[:1]:
+            read = max(read, prompt.prefixes[place].tokens - text - newest + stamps)
+    end = (
+        prompt.prefixes[prompt.end].tokens - text - newest * sent.tools_go_last if prompt.end else 0
+    )
     end += stamps + (text + frame) * stays
     read = read - rules.rounding // 2 if read >= rules.min_tokens else 0
-    written = max(0, end - read) if rules.max_marks and end >= rules.min_tokens else 0
-    return Usage(size, 0, max(0, read), written, {ttl: written})
+    return usage_of(size, max(0, read), [(end, ttl)] * bool(rules.max_marks), rules.min_tokens)
 
 
 def _shared(plan: Plan) -> int:

@@ -11,12 +11,12 @@ from langcache.diagnosis.changes import Change, find_change, place_of
 from langcache.diagnosis.first_request import find_one_off_system, find_repeat
 from langcache.diagnosis.misses import Cause, Likeness, Miss
 from langcache.diagnosis.repeats import overlap
-from langcache.planning.evaluation import Answer
+from langcache.planning.evaluation import ResponseFacts
 from langcache.planning.lookup import CacheLookup
 from langcache.planning.placement import reaches
 from langcache.planning.planner import Plan
 from langcache.planning.prompt import Place
-from langcache.planning.records import CONVERSATIONS, PREFIXES, ConversationRecord, Prefix
+from langcache.planning.records import CONVERSATIONS, ENTRIES, ConversationRecord, Entry
 from langcache.planning.rules import Rules
 from langcache.planning.tables import TEXTS, Snapshot, Update
 from langcache.planning.usage import Usage
@@ -30,10 +30,10 @@ _TRANSFER = re.compile(r"transfer|hand_?(off|over)", re.I)
 
 
 def diagnose(
-    plan: Plan, answer: Answer, snapshot: Snapshot, remedies: Callable[[], Remedies]
+    plan: Plan, answer: ResponseFacts, snapshot: Snapshot, remedies: Callable[[], Remedies]
 ) -> tuple[Miss | None, list[Update]]:
     """Find why a request read less than it could have, if it did."""
-    lookup, rates, usage = plan.lookup, plan.quote.rates, answer.counted
+    lookup, rates, usage = plan.lookup, plan.quote.rates, answer.usage
     if usage is None or not (plan.timing or lookup.previous):
         return None, []
     updates: list[Update] = []
@@ -106,9 +106,11 @@ def _latest_turn(
     """A thread is matched to its last turn with these tools, and may have had others since."""
     lookup, sent = plan.lookup, plan.lookup.prompt.seen_before
     if previous.length < sent < len(lookup.prompt.history.blocks):
-        latest = snapshot.get(CONVERSATIONS, lookup.matcher.name(sent - 1))
+        latest = snapshot.get(CONVERSATIONS, lookup.matcher.keys_at[sent - 1][0])
         if latest and latest.digests.system != lookup.digests.system:
-            lookup = replace(lookup, previous=latest, same_head=False, kept_blocks=sent)
+            lookup = replace(
+                lookup, previous=latest, same_head=False, kept_blocks=sent, steps_back=False
+            )
             return replace(plan, lookup=lookup), latest
     return plan, previous
 
@@ -158,8 +160,8 @@ def _next_request(
         if lookup.context.mode == "optimize" and resent * ESTIMATE_MARGIN < kept * lookup.scale:
             return _why_unread(plan, longest, resent - read)  # it is already where it should be
     entry = previous.entries.get(lookup.route.key)
-    ttl = entry.prefix.ttl if entry else rules.ttls[0]
-    held = snapshot.get(PREFIXES, entry.key) if entry else None
+    ttl = entry.entry.ttl if entry else rules.ttls[0]
+    held = snapshot.get(ENTRIES, entry.key) if entry else None
     pause = lookup.now - previous.timing.started
     lapsed = pause > ttl and not (held and held.pinged and held.expires > lookup.now)
     if lapsed and change.cause == Cause.HISTORY_CHANGED:
@@ -180,7 +182,7 @@ def _change(lookup: CacheLookup, snapshot: Snapshot, previous: ConversationRecor
             change = find_change("system", prompt.system, snapshot.get(TEXTS, before.system))
         if _is_hand_off(lookup, previous, snapshot):
             return Change(Cause.HAND_OFF, change.place, excerpt=change.excerpt)
-        other_set = prompt.digest(prompt.tools.set_digest) != previous.tool_set
+        other_set = prompt.tools.set_name != previous.tool_set
         if other_set and lookup.resumed and change.offset is None:
             return change._replace(looks_like=Likeness.FLAPPING)
         return change
@@ -252,7 +254,7 @@ def _why_unread(plan: Plan, place: Place | None, lost: int) -> Finding:
     return Finding(_providers_own(lookup) if lookup.previous else Change(Cause.PROVIDER_MISS), lost)
 
 
-def _idle(prefix: Prefix, lookup: CacheLookup) -> float:
+def _idle(prefix: Entry, lookup: CacheLookup) -> float:
     return lookup.now - (prefix.expires - prefix.ttl)
 
 
@@ -281,7 +283,7 @@ def _first_request(
         if repeat.finding and _lost(repeat.tokens, explained, lookup, usage):
             lost = _lost(repeat.tokens, read, lookup, usage)
             found = repeat.finding._replace(lost=lost, resent=0 if repeat.finding.lapsed else None)
-    past = prompt.tokens_at(lookup.last_turn_end) if lookup.last_turn_end else 0
+    past = prompt.prefixes[lookup.last_turn_end].tokens if lookup.last_turn_end else 0
     if found or (read and not _lost(past, read, lookup, usage)):
         return found, updates
     if never_read := find_one_off_system(lookup, snapshot):
@@ -296,7 +298,9 @@ def _unread_prefix(plan: Plan, usage: Usage) -> Finding | None:
     lookup, rules = plan.lookup, plan.lookup.route.rules
     if (place := max(lookup.seen, default=None)) is None:
         return None
-    if not (lost := _lost(lookup.prompt.tokens_at(place), usage.billable()[0], lookup, usage)):
+    if not (
+        lost := _lost(lookup.prompt.prefixes[place].tokens, usage.billable()[0], lookup, usage)
+    ):
         return None
     prefix = lookup.seen[place]
     # Sent lately and marked, yet with no entry: it was being written, or lay in a longer one.

@@ -115,7 +115,7 @@ def _compare(lookup: CacheLookup, sent: Sent, snapshot: Snapshot) -> Repeat:
 def _last_part(lookup: CacheLookup, change: Change, start: int) -> Change:
     """For prompts that only begin alike. Where a marker can go near the change, it is up to us."""
     prompt = lookup.prompt
-    places = [prompt.tokens_at(place) for place in lookup.layers if place != prompt.end]
+    places = [prompt.prefixes[place].tokens for place in lookup.layers if place != prompt.end]
     near = any(-ROUNDING <= start - tokens < lookup.route.rules.min_tokens for tokens in places)
     if near and lookup.route.rules.max_marks:
         return Change(Cause.UNMARKED)

@@ -13,7 +13,7 @@ from langcache.engine.preparation import Preparer
 from langcache.engine.requests import SdkRequest
 from langcache.ledger.booking import new_call, price
 from langcache.planning.context import CallContext
-from langcache.planning.evaluation import Answer, Result, evaluate
+from langcache.planning.evaluation import ResponseFacts, Result, evaluate
 from langcache.planning.layout import Thinking
 from langcache.planning.planner import Plan
 from langcache.planning.usage import Usage
@@ -110,15 +110,17 @@ class Attempt:
             finally:
                 engine.ledger.add(record, self._context.origin.observers)
 
-    def _answer(self, reply: Reply) -> Answer:
+    def _answer(self, reply: Reply) -> ResponseFacts:
         """The planner gets the counts without what follows its prompt and is never cached."""
         call, usage, appended = self.call, self.usage, self._outgoing.appended
         uncached = self._dialect.uncached_tokens(self._outgoing.given)
         uncached += appended.tail.tokens if appended else 0
-        if usage and uncached:
+        if usage and (usage.input <= 0 or usage.several_passes):
+            usage = None
+        elif usage and uncached:
             usage = replace(usage, input=max(usage.input - uncached, sum(usage.billable())))
         complete, ended = reply.finished and not call.error, call.at + call.duration_s
-        return Answer(
+        return ResponseFacts(
             call.at,
             ended,
             usage,

@@ -17,7 +17,7 @@ from langcache.planning import waiting
 from langcache.planning.evaluation import entries_left
 from langcache.planning.planner import Plan
 from langcache.planning.prompt import Place, Prompt
-from langcache.planning.records import PREFIXES
+from langcache.planning.records import ENTRIES
 from langcache.planning.tables import PRIVATE
 from langcache.planning.usage import Usage
 from langcache.planning.waiting import ALONE, TIMINGS, WORTH_WAITING, RouteTiming
@@ -97,8 +97,15 @@ class Participant:
     def nominate(self, prompt: Prompt) -> None:
         """Choose the prefix that other workers may be writing too."""
         head = prompt.markable(prompt.history_start - 1)
-        if self.patience and head and not prompt.turn and prompt.tokens_at(head) >= WORTH_WAITING:
-            self.lease = None if self._is_warm(prompt.key(head)) else prompt.key(head)
+        if (
+            self.patience
+            and head
+            and not prompt.turn
+            and prompt.prefixes[head].tokens >= WORTH_WAITING
+        ):
+            self.lease = (
+                None if self._is_warm(prompt.prefixes[head].key) else prompt.prefixes[head].key
+            )
 
     async def join(self, plan: Plan, output_tokens: int, warmer: Callable[[], Warm | None]) -> bool:
         """Wait for any other request that writes a prefix of this one. True if one has."""
@@ -109,7 +116,7 @@ class Participant:
         own = self._writer = Writer(site, self._deadline, cost)
         written, first, writers = False, True, self._fan_out.writers
         for place, saving in savings.items():
-            key = plan.lookup.prompt.key(place)
+            key = plan.lookup.prompt.prefixes[place].key
             writer = own if key != self.lease or self.leads else Writer(site, self._deadline, 0)
             if (other := writers.get(key)) and not other.readable.done():
                 written, first = await self._follow(other, place, saving), False
@@ -213,7 +220,7 @@ class Participant:
             until = min(until, io.clock.now() + self._guessed_s)
         try:
             while not (io.blocking and on_event_loop()):
-                keys = [(PREFIXES, lease)]
+                keys = [(ENTRIES, lease)]
                 self.leads = await io.call(store.load, store.aload, keys, lease, self.patience)
                 if self.leads or self._is_warm(lease) or io.clock.now() + POLL_S > until:
                     break
@@ -229,7 +236,7 @@ class Participant:
 
     def _publish(self, plan: Plan, sent_at: float, usage: Usage | None) -> None:
         entries, seconds = entries_left(plan, sent_at, usage), self._io.clock.now() - sent_at
-        self._store.commit([PREFIXES.put(e.key, e.prefix, e.prefix.lifetime) for e in entries])
+        self._store.commit([ENTRIES.put(e.key, e.entry, e.entry.lifetime) for e in entries])
         self._learn(lambda timing: timing.timed(seconds))
 
     def _timing(self) -> RouteTiming:
@@ -239,7 +246,7 @@ class Participant:
         self._store.commit([TIMINGS.change(self._route, lambda old: change(old or RouteTiming()))])
 
     def _is_warm(self, key: bytes) -> bool:
-        prefix = self._store.get(PREFIXES, key)
+        prefix = self._store.get(ENTRIES, key)
         return prefix is not None and prefix.expires > self._io.clock.now()
 
 

@@ -30,7 +30,7 @@ from langcache.planning.lifetime.pings import (
 )
 from langcache.planning.planner import Plan
 from langcache.planning.prompt import Digest
-from langcache.planning.records import PREFIXES
+from langcache.planning.records import ENTRIES
 from langcache.planning.rules import DAY
 from langcache.planning.tables import Update
 from langcache.providers.base import CannotWarmError, Dialect
@@ -240,5 +240,5 @@ class KeepAlive:
         if (call.read_tokens or 0) < pause.entry.tokens * READ_SHARE:
             return None
         series.pause = pause = pause.pinged(call.at, cost)
-        self._store.commit([PREFIXES.put(pause.key, pause.entry, pause.entry.lifetime)])
+        self._store.commit([ENTRIES.put(pause.key, pause.entry, pause.entry.lifetime)])
         return pause.due

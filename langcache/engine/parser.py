@@ -99,6 +99,7 @@ class Parser:
         if role == "tools":
             tools = [(block.name or "", block.own) for block in section.blocks]
             section.set_digest = self._digest(root + encode(sorted(tools)))
+            section.set_name = self._digest(section.set_digest)
             section.order = order_of(tools)
         self._index(section, starts)
         if known and same < len(known.ids):

@@ -40,7 +40,7 @@ class Preparer(NamedTuple):
 
     async def prepare(self, body: Json, context: CallContext) -> Prepared | None:
         """Parse a body, rearranged if `append_only` is on. `None` if we cannot see its prompt."""
-        engine, dialect, route, _, messages, io = self
+        engine, dialect, route, _, _, io = self
         try:
             prompt = await engine.parser.parse(dialect, route, context.origin, body, io)
         except UnicodeEncodeError:  # a lone surrogate, for the SDK or the provider to judge
@@ -74,7 +74,7 @@ class Preparer(NamedTuple):
             kept_head=appended.kept_head,
             unwritten_end=any(appended.tail),
         )
-        sent = replace(sent, open_turn=bool(appended.tail.text))
+        sent = sent.changed(open_turn=True) if appended.tail.text else sent
         return Prepared(appended.body, sent, context, appended)
 
 

@@ -142,7 +142,13 @@ class Sender:
         store, route = engine.store, self._preparer.route
         mode = self.context.mode if allowed.markers else "observe"
         prepared = await self._preparer.prepare(
-            body, replace(self.context, mode=mode, allowed=allowed, latest_reply=latest_reply(self._preparer.messages))
+            body,
+            replace(
+                self.context,
+                mode=mode,
+                allowed=allowed,
+                latest_reply=latest_reply(self._preparer.messages),
+            ),
         )
         if prepared is None:
             return
@@ -202,7 +208,7 @@ class Sender:
     def _leave(self) -> None:
         plan, self._reserved = self._reserved, None
         self._fan_out.leave(written=self._answered)
-        if plan and not self._answered:
+        if plan and plan.reservation and not self._answered:
             self.engine.store.commit(plan.reservation.release(self.engine.clock.now()))
 
     def _book(self, attempt: Attempt, error: BaseException | None) -> None:

@@ -3,10 +3,10 @@
 Start at `planner.plan_request` and `evaluation.evaluate`, which run before and after each request.
 
 - What they are given: `prompt`, `context`, `rules`, `costs`, `usage`, `records` and `tables`.
-- What a request follows, and what is warm: `lookup`, `matching` and `sites`.
-- The bytes that are sent: `layout`, `division` and `order`.
-- Where markers go: `policy` and `placement`, on the evidence of `shadow` and `learning`.
-- What other policies would have cost: `forecast`.
+- What a request follows, and what is warm: `lookup`, `matching`, `candidates` and `sites`.
+- The bytes that are sent: `layout`, `division` and `order`; after a refusal, `remedies`.
+- Where markers go: `markers`, `policy` and `placement`, on the evidence of `shadow` and `learning`.
+- What other ways of caching would cost: `cache_model` and `stock`.
 
 Each subpackage, and each other module, makes the decisions of one feature.
 """

@@ -20,17 +20,17 @@ class Rates:
         object.__setattr__(self, "_shortest_write", price)
 
     def write(self, ttl: int | None = None) -> float:
-        """The price of a write; of the shortest-lived one if `ttl` has no price of its own."""
+        """Give the price of a write, or of the shortest-lived one if `ttl` has none of its own."""
         return self.writes.get(ttl or 0, self._shortest_write)
 
     def prompt_cost(self, tokens: int, read: int, written: int, ttl: int | None = None) -> float:
-        """A prompt of `tokens`, of which some are read, some written and the rest plain."""
+        """Price a prompt of `tokens`, of which some are read, some written and the rest plain."""
         return read * self.read + written * self.write(ttl) + (tokens - read - written) * self.input
 
     def miss_cost(self, tokens: int, ttl: int | None = None) -> float:
-        """The extra cost of writing `tokens` again instead of reading them. Nova's is none."""
+        """Price writing `tokens` again in place of reading them. On Nova that costs nothing."""
         return tokens * max(0.0, self.write(ttl) - self.read)
 
     def write_gain(self, chance: float, ttl: int | None = None) -> float:
-        """The expected saving from writing one token that a later request reads with `chance`."""
+        """Estimate the saving from writing one token that a later request reads with `chance`."""
         return chance * self.miss_cost(1, ttl) - (self.write(ttl) - self.input)

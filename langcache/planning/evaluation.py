@@ -1,46 +1,49 @@
 """Evaluates a response: what is now warm, and what that teaches."""
 
-from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from langcache.planning.context import Quote
-from langcache.planning.forecast import stock_usage
 from langcache.planning.layout import Thinking
 from langcache.planning.learning import read_from_others, site_updates, ttl_updates
+from langcache.planning.lookup import CacheLookup
 from langcache.planning.pauses import ConversationTiming
 from langcache.planning.planner import Plan
 from langcache.planning.prompt import CHARS_PER_TOKEN, Place
 from langcache.planning.records import (
     CONVERSATIONS,
+    ENTRIES,
     INTACT,
-    PREFIXES,
     ROUTES,
     ConversationRecord,
     Entry,
-    Prefix,
+    PlacedEntry,
     RouteState,
 )
 from langcache.planning.rules import HOUR
-from langcache.planning.shadow import Write
+from langcache.planning.shadow import Policy, ShadowWrite
+from langcache.planning.stock import stock_usage
 from langcache.planning.tables import PRIVATE, TEXTS, Snapshot, Update
 from langcache.planning.usage import Usage
 
 ESTIMATE_SLACK = 1.05
 """A marker whose estimated place is so little beyond what was cached did write its entry."""
+SCALE_SLACK = 0.005
+"""A route's count of tokens must differ from the last by this share to be worth remembering."""
 BLOCK_BYTES = 400  # a Block, its digest and its places in lists
 SECTION_BYTES = 3000
 """About what an empty Section takes in memory, with its key."""
 
 
-class Answer(NamedTuple):
+class ResponseFacts(NamedTuple):
     """What a provider's response showed."""
 
     sent_at: float
     ended_at: float
     usage: Usage | None = None
+    """Only if it counts this request's prompt, and just once."""
     complete: bool = True
     tool: str | None = None
     """The first tool that the reply calls."""
@@ -53,17 +56,11 @@ class Answer(NamedTuple):
     unexplained_miss: bool = False
     """It read less than it should have, for no known cause."""
 
-    @property
-    def counted(self) -> Usage | None:
-        """The usage, if it counts this request's prompt just once."""
-        usage = self.usage
-        return usage if usage and usage.input > 0 and not usage.several_passes else None
-
 
 class Result(NamedTuple):
-    """What follows from an answer."""
+    """What follows from a response."""
 
-    entry: Entry | None
+    entry: PlacedEntry | None
     """The longest that the request left."""
     conversation: ConversationRecord | None
     after: Quote
@@ -73,194 +70,202 @@ class Result(NamedTuple):
     updates: list[Update]
 
 
-def evaluate(plan: Plan, answer: Answer, snapshot: Snapshot) -> Result:
-    """Work out what an answer shows, and the changes to the store that follow from it."""
-    lookup, counted, prompt = plan.lookup, answer.counted, plan.lookup.prompt
-    tokens = counted.input if counted else max(1, lookup.tokens)
-    read = counted.billable()[0] if counted else 0
+def evaluate(plan: Plan, facts: ResponseFacts, snapshot: Snapshot) -> Result:
+    """Work out what a response shows, and the changes to the store that follow from it."""
+    lookup, usage = plan.lookup, facts.usage
+    tokens, read = (usage.input, usage.billable()[0]) if usage else (max(1, lookup.tokens), 0)
     from_others = read_from_others(plan, read, snapshot)
-    entries = entries_left(plan, answer.sent_at, counted)
-    entry = entries[-1] if entries else None
-    updates = [
-        ROUTES.change(
-            PRIVATE + lookup.route.key, partial(_route, plan, answer, tokens, from_others)
-        ),
-        *_sent_prefixes(plan, {each.place for each in entries}),
-        *(PREFIXES.put(key, prefix, prefix.lifetime) for key, prefix, _ in entries),
-        *_texts(plan, snapshot),
-    ]
+    entries = entries_left(plan, facts.sent_at, usage)
+    longest = entries[-1] if entries else None
+    updates = _route_updates(lookup, facts, tokens, from_others)
+    updates += _entry_updates(plan, entries) + _text_updates(lookup, snapshot)
     stock = conversation = None
-    if counted and lookup.context.kind != "prewarm":
-        duration = answer.ended_at - answer.sent_at
-        stock, written = stock_usage(plan, counted, duration, from_others, snapshot)
+    if usage and lookup.context.kind != "prewarm":
+        duration = facts.ended_at - facts.sent_at
+        stock, written = stock_usage(lookup, usage, duration, from_others, snapshot)
         updates += written
-    if plan.timing and answer.complete:
-        timing = replace(plan.timing, reply=answer.tool or "")
-        updates += ttl_updates(plan, timing, counted, stock) if counted else []
-        conversation = _conversation(plan, answer, timing, tokens, read, entry)
-        updates += _remember(conversation, lookup.previous)
-        updates += site_updates(plan, round(read * prompt.tokens / tokens), from_others)
-    held = entry.prefix if entry else None
-    after = plan.quote._replace(
-        tokens=tokens,
-        warm_tokens=held.tokens if held else 0,
-        warm_until=held.expires if held else None,
-        ttl=held.ttl if held else plan.quote.ttl,
-    )
-    return Result(entry, conversation, after, stock, updates)
+    if plan.timing and facts.complete:
+        timing = replace(plan.timing, reply=facts.tool or "")
+        updates += ttl_updates(plan, timing, usage, stock) if usage else []
+        conversation = _conversation(plan, facts, timing, tokens, read, longest)
+        updates += _conversation_updates(conversation, lookup.previous)
+        updates += site_updates(plan, round(read * lookup.prompt.tokens / tokens), from_others)
+    after = plan.quote._replace(tokens=tokens, warm_tokens=0, warm_until=None)
+    if longest:
+        held = longest.entry
+        after = after._replace(warm_tokens=held.tokens, warm_until=held.expires, ttl=held.ttl)
+    return Result(longest, conversation, after, stock, updates)
 
 
-def entries_left(plan: Plan, sent_at: float, usage: Usage | None) -> list[Entry]:
-    """The entries that a request wrote or renewed, shortest first. With no `usage`, as planned."""
-    lookup, warm, markers = plan.lookup, plan.warm, plan.markers
-    prompt, rules, longest_ttl = lookup.prompt, lookup.route.rules, None
+def entries_left(plan: Plan, sent_at: float, usage: Usage | None) -> list[PlacedEntry]:
+    """List the entries that a request wrote or renewed, shortest first; as planned if no usage."""
+    lookup, prompt, rules = plan.lookup, plan.lookup.prompt, plan.lookup.route.rules
     scale = usage.input / prompt.tokens if usage else lookup.scale
     read, written = usage.billable() if usage else (lookup.warm_tokens, 0)
     is_exact = usage is not None and usage.written is not None and rules.max_marks > 0
-    if warm and read:
-        ttl = lookup.seen[warm].ttl
-        # No provider says that a read renews the entries inside the one read, nor Claude that a
-        # write outlives the entry that it builds on.
-        markers = {p: t for p, t in markers.items() if p > warm or not rules.max_marks}
-        markers[warm] = ttl
-        longest_ttl = ttl if rules.lookback > 1 else None
-    entries, places = [], sorted(markers)
-    for place in places:
-        tokens = round(prompt.tokens_at(place) * scale)
+    markers = _renewed(plan, plan.warm) if plan.warm and read else plan.markers
+    entries, last = [], max(markers, default=None)
+    for place, ttl in markers.items():
+        prefix = prompt.prefixes[place]
+        tokens = round(prefix.tokens * scale)
         if tokens < rules.min_tokens or (is_exact and tokens > (read + written) * ESTIMATE_SLACK):
             continue
-        if is_exact and place == places[-1]:
-            tokens = read + written
-        ttl = min(markers[place], longest_ttl or markers[place])
-        layout = prompt.layout_hash(place)
-        prefix = Prefix(
-            lookup.now, tokens, layout, sent_at + ttl, ttl, False, _new_write(plan, place)
-        )
-        entries.append(Entry(prompt.key(place), prefix, place))
+        tokens = read + written if is_exact and place == last else tokens
+        write = _new_write(plan.write, prefix.tokens)
+        entry = Entry(lookup.now, tokens, prefix.layout, sent_at + ttl, ttl, False, write)
+        entries.append(PlacedEntry(prefix.key, entry, place))
     return entries
 
 
-def _route(
-    plan: Plan, answer: Answer, tokens: int, from_others: bool, old: RouteState | None
-) -> RouteState:
-    lookup, state = plan.lookup, old or RouteState()
+def _renewed(plan: Plan, warm: Place) -> dict[Place, int]:
+    """The entry that was read, and the markers after it.
+
+    No provider with markers says that a read renews the entries inside the one read.
+    """
+    markers = {warm: plan.lookup.seen[warm].ttl}
+    for place, ttl in plan.markers.items():
+        if place > warm or (place < warm and not plan.lookup.route.rules.max_marks):
+            markers[place] = ttl
+    return dict(sorted(markers.items()))
+
+
+def _new_write(write: ShadowWrite | None, tokens: int) -> ShadowWrite | None:
+    """The request's shadow write, if that is what first holds a prefix of this size."""
+    return write if write and tokens > write.ends[Policy.NOTHING] else None
+
+
+def _route_updates(
+    lookup: CacheLookup, facts: ResponseFacts, tokens: int, from_others: bool
+) -> list[Update]:
+    known, news = lookup.route_state, dict[str, object]()
+    scale = tokens / lookup.prompt.tokens
     # What a provider adds to a short prompt says nothing of how it counts text.
-    is_long = tokens >= lookup.route.rules.min_tokens
-    return replace(
-        state,
-        scale=tokens / lookup.prompt.tokens if is_long else state.scale,
-        others_until=lookup.now + HOUR if from_others else state.others_until,
-        thinks=state.thinks or answer.thinks,
-    )
+    if tokens >= lookup.route.rules.min_tokens and abs(scale - known.scale) > SCALE_SLACK * scale:
+        news["scale"] = scale
+    if from_others:
+        news["others_until"] = lookup.now + HOUR
+    if facts.thinks and not known.thinks:
+        news["thinks"] = True
+    if not news:
+        return []
+    return [
+        ROUTES.change(PRIVATE + lookup.route.key, lambda old: replace(old or RouteState(), **news))
+    ]
 
 
-def _sent_prefixes(plan: Plan, written: set[Place]) -> list[Update]:
-    """What was sent and not written, which is the evidence for writing it next time."""
+def _entry_updates(plan: Plan, entries: list[PlacedEntry]) -> list[Update]:
+    """What was written, and what was only sent, which is the evidence for writing it next time."""
     lookup, prompt, updates = plan.lookup, plan.lookup.prompt, []
-    places = {*lookup.layers, prompt.end}
-    if plan.boundaries and not written.issuperset([prompt.end]):
-        places.add(plan.boundaries.before_tail)
-    for place in filter(None, places - written) if plan.timing else ():
-        write = _new_write(plan, place)
-        if seen := lookup.seen.get(place):
-            prefix = replace(seen, sent_at=lookup.now, write=write)
-        else:
-            layout = prompt.layout_hash(place)
-            prefix = Prefix(lookup.now, lookup.tokens_at(place), layout, write=write)
-        updates.append(PREFIXES.change(prompt.key(place), partial(_unless_newer, prefix)))
+    unwritten = {*lookup.layers, prompt.end} if plan.timing else set()
+    for key, entry, place in entries:
+        updates.append(ENTRIES.put(key, entry, entry.lifetime))
+        unwritten.discard(place)
+    if (
+        plan.choice
+        and prompt.end in unwritten
+        and all(e.place != plan.choice.before_tail for e in entries)
+    ):
+        unwritten.add(plan.choice.before_tail)
+    for place in filter(None, unwritten):
+        prefix = prompt.prefixes[place]
+        entry = lookup.seen.get(place) or Entry(0, lookup.tokens_at(place), prefix.layout)
+        entry = replace(entry, sent_at=lookup.now, write=_new_write(plan.write, prefix.tokens))
+        updates.append(ENTRIES.change(prefix.key, partial(_unless_newer, entry)))
     return updates
 
 
-def _unless_newer(prefix: Prefix, held: Prefix | None) -> Prefix:
+def _unless_newer(entry: Entry, held: Entry | None) -> Entry:
     """A concurrent call may have written it meanwhile."""
-    is_newer = held is not None and held.layout == prefix.layout and held.expires > prefix.expires
-    return held if held and is_newer else prefix
+    is_newer = held is not None and held.layout == entry.layout and held.expires > entry.expires
+    return held if held and is_newer else entry
 
 
-def _new_write(plan: Plan, place: Place) -> Write | None:
-    """The request's shadow write, if that is what first holds this place."""
-    write = plan.write
-    return write if write and plan.lookup.prompt.tokens_at(place) > write.ends[0] else None
-
-
-def _texts(plan: Plan, snapshot: Snapshot) -> Iterator[Update]:
+def _text_updates(lookup: CacheLookup, snapshot: Snapshot) -> list[Update]:
     """Sections are kept to spare the next request their parsing, and to say what changed."""
-    lookup = plan.lookup
-    for name, (_, section, _) in zip(lookup.digests, lookup.prompt.sections(), strict=True):
+    prompt, updates = lookup.prompt, []
+    sections = prompt.tools, prompt.system, prompt.history
+    for name, section in zip(lookup.digests, sections, strict=True):
         if section.blocks and snapshot.get(TEXTS, name) is not section:
             size = section.tokens * CHARS_PER_TOKEN + section.wide_bytes + SECTION_BYTES
-            yield TEXTS.put(name, section, weight=size + len(section.blocks) * BLOCK_BYTES)
+            updates.append(
+                TEXTS.put(name, section, weight=size + len(section.blocks) * BLOCK_BYTES)
+            )
+    return updates
 
 
 def _conversation(
     plan: Plan,
-    answer: Answer,
+    facts: ResponseFacts,
     timing: ConversationTiming,
     tokens: int,
     read: int,
-    entry: Entry | None,
+    entry: PlacedEntry | None,
 ) -> ConversationRecord:
     lookup, prompt, previous = plan.lookup, plan.lookup.prompt, plan.lookup.previous
-    keys, entries = lookup.matcher.keys(lookup.match), previous.entries if previous else {}
-    # The provider may not mind a change that we took for a break, and it has the last word.
-    unbroken = previous is not None and read >= previous.input_tokens - previous.open_tokens
-    open_tokens = 0
-    if prompt.open_turn:
-        cached = round(prompt.tokens_at(prompt.end) * tokens / prompt.tokens) if prompt.end else 0
-        open_tokens = tokens - (
-            entry.prefix.tokens if entry and entry.place == prompt.end else cached
-        )
-    return ConversationRecord(
+    record = ConversationRecord(
         id=plan.conversation,
         site=lookup.site.key,
         variant=lookup.site.variant_key,
-        head=prompt.head_digest(),
+        head=prompt.head,
         route=lookup.route.key,
         turn=prompt.turn,
         examples=plan.examples,
-        fresh=previous is None,
         digests=lookup.digests,
         settings=prompt.settings,
         length=len(prompt.history.blocks),
         prefix_hashes=lookup.matcher.prefix_hashes(),
         estimate=prompt.tokens,
         input_tokens=tokens,
-        open_tokens=open_tokens,
+        open_tokens=_open_tokens(lookup, tokens, entry) if prompt.open_turn else 0,
         cuts=prompt.cuts,
-        doomed=answer.dropped_thinking or lookup.layout.thinking is Thinking.DOOMED,
-        tool_set=prompt.digest(prompt.tools.set_digest),
+        doomed=facts.dropped_thinking or lookup.layout.thinking is Thinking.DOOMED,
+        tool_set=prompt.tools.set_name,
         given_tool_order=lookup.given.tools.order,
         tool_order=prompt.tools.order,
         argument_orders=prompt.orders,
-        lost=INTACT if unbroken else lookup.lost,
+        lost=lookup.lost,
         write=plan.write,
         timing=timing,
-        entries=entries | {lookup.route.key: entry} if entry else entries,
-        compacted=lookup.compacted or (previous is not None and previous.compacted),
-        rewritten=previous is not None and lookup.kept_blocks < previous.length - 1,
+        entries={lookup.route.key: entry} if entry else {},
+        compacted=lookup.compacted,
         shard=plan.shard,
-        ask_why=answer.unexplained_miss or (previous is not None and previous.ask_why),
-        response_id=answer.id,
-        keys=keys,
-        earlier_keys=[key for key in previous.keys if key not in keys] if previous else [],
+        ask_why=facts.unexplained_miss,
+        response_id=facts.id,
+        keys=lookup.matcher.keys(lookup.match),
+    )
+    if previous is None:
+        return record
+    return replace(
+        record,
+        fresh=False,
+        # The provider may not mind a change that we took for a break, and it has the last word.
+        lost=INTACT if read >= previous.input_tokens - previous.open_tokens else lookup.lost,
+        entries=previous.entries | record.entries,
+        compacted=record.compacted or previous.compacted,
+        rewritten=lookup.kept_blocks < previous.length - 1,
+        ask_why=record.ask_why or previous.ask_why,
+        # Other conversations that open alike share the keys of a first request.
+        earlier_keys=[] if previous.fresh else [*set(previous.keys).difference(record.keys)],
     )
 
 
-def _remember(
+def _open_tokens(lookup: CacheLookup, tokens: int, entry: PlacedEntry | None) -> int:
+    prompt = lookup.prompt
+    if entry and entry.place == prompt.end:
+        return tokens - entry.entry.tokens
+    return tokens - round(
+        prompt.prefixes[prompt.end].tokens * tokens / prompt.tokens if prompt.end else 0
+    )
+
+
+def _conversation_updates(
     conversation: ConversationRecord, previous: ConversationRecord | None
 ) -> list[Update]:
     """The request before this one stays, for a branch to find; the one before that goes."""
-    updates = []
-    if previous:
-        forget = partial(_unless_of, previous.id)
-        updates = [CONVERSATIONS.change(key, forget) for key in previous.earlier_keys]
-        if not previous.fresh and previous.digests.messages != conversation.digests.messages:
-            updates.append(TEXTS.drop(previous.digests.messages))
     weight = 1 + len(conversation.argument_orders) // 100
-    return updates + [
-        CONVERSATIONS.put(key, conversation, None, weight) for key in conversation.keys
-    ]
-
-
-def _unless_of(conversation: bytes, held: ConversationRecord | None) -> ConversationRecord | None:
-    return None if held is None or held.id == conversation else held
+    updates = CONVERSATIONS.put_all(conversation.keys, conversation, weight)
+    if previous is None or previous.fresh:
+        return updates
+    if previous.digests.messages != conversation.digests.messages:
+        updates.append(TEXTS.drop(previous.digests.messages))
+    return CONVERSATIONS.put_all(previous.earlier_keys, None) + updates

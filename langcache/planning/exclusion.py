@@ -5,14 +5,14 @@ from collections.abc import Mapping
 from langcache.planning.costs import Rates
 from langcache.planning.lookup import CacheLookup
 from langcache.planning.prompt import Place
-from langcache.planning.shadow import Bills
+from langcache.planning.shadow import Bills, Stage
 
 MOST_READS = 30
 """However sure a next turn seems, no conversation is expected to read a prefix more often."""
 
 
 def markers_pay(markers: Mapping[Place, int], lookup: CacheLookup, rates: Rates) -> bool:
-    """Whether `markers` cost less than none, over this request and the later ones that read it.
+    """Say whether `markers` cost less than none, over this request and those that read it.
 
     Neither cache is taken to read what the other wrote. So a conversation that the automatic cache
     holds stays there, since it might end before a change had paid for writing it again.
@@ -36,14 +36,14 @@ def markers_pay(markers: Mapping[Place, int], lookup: CacheLookup, rates: Rates)
 def _expected_reads(lookup: CacheLookup, ttl: int) -> float:
     """By the share of writes that were read, at each stage that is still to come."""
 
-    def share(stage: str) -> float:
-        bills = lookup.site.variant.bills.get(f"{stage} {ttl}", Bills())
+    def share(stage: Stage) -> float:
+        bills = lookup.site.variant.bills.get((stage, ttl), Bills())
         segments = [each[-1] for each in (bills.settled, *bills.cohorts.values())]
         writes, tokens, read = map(sum, zip(*segments, strict=True))
         # One unread write is assumed, so that a new site starts as the provider's default does.
         return writes * read / tokens / (1 + writes) if tokens else 0.0
 
-    reads = share("later") / max(1 - share("later"), 1 / MOST_READS)
-    for stage in ("second", "first")[: max(0, 2 - lookup.prompt.turn)]:
+    reads = share(Stage.LATER) / max(1 - share(Stage.LATER), 1 / MOST_READS)
+    for stage in (Stage.SECOND, Stage.FIRST)[: max(0, 2 - lookup.prompt.turn)]:
         reads = share(stage) * (1 + reads)
     return reads

@@ -9,18 +9,19 @@ HEAD_MEMORY = 16
 
 
 def lasting_head(lookup: CacheLookup, rates: Rates) -> Place | None:
-    """The part of the head that is to get the long TTL, if that has been the cheaper one."""
+    """Find the part of the head that is to get the long TTL, if that has been the cheaper one."""
     lead = lookup.site.variant.hour_lead
-    if not lookup.others_exist:  # otherwise only the answer shows whether it has lapsed
+    # With other workers, only the answer shows whether it has lapsed.
+    if not (lookup.others_exist or lookup.previous):
         lead = hour_lead(lead, lookup, rates)
     return _shared_head(lookup) if lead > 0 else None
 
 
 def hour_lead(lead: float, lookup: CacheLookup, rates: Rates) -> float:
-    """The shadow bills of the short and the long TTL on the head, with this request added."""
+    """Add a conversation's first request to what the long TTL would have saved on the head."""
     ttls = lookup.route.rules.lifetimes(None)
     deeper = lookup.warm and lookup.warm[0] >= lookup.prompt.history_start
-    if len(ttls) < 2 or deeper or not rates.input or lookup.previous:
+    if len(ttls) < 2 or deeper or not rates.input:
         return lead
     seen = lookup.seen[head] if (head := _shared_head(lookup)) else None
     gap = lookup.now - (seen.expires - seen.ttl if seen.expires else seen.sent_at) if seen else None

@@ -80,7 +80,7 @@ def layout_keys(prompt: Prompt) -> list[Key]:
 def likely_cuts(prompt: Prompt, snapshot: Snapshot) -> Cuts:
     """Find where texts like this prompt's have been divided before."""
     texts = _system_texts(prompt) + _opening_texts(prompt)
-    return {index: known_cuts(prompt, index, snapshot) for index in texts}
+    return {index: cuts for index in texts if (cuts := known_cuts(prompt, index, snapshot))}
 
 
 def lay_out(at: Situation) -> Layout:
@@ -90,12 +90,21 @@ def lay_out(at: Situation) -> Layout:
         return Layout(given)
     if not given.turn:
         return _first_turn(at)
+    if match and _is_untouched(given, match):
+        return Layout(given)
     choice = _later_turn(at, match) if match and match.continues else _joined(at)
     prompt = _arranged(given, choice)
     thinking = Thinking.RETURNED if prompt is given else _thinking(at, choice.changed_at)
     if thinking is None:
         return Layout(given, updates=tuple(choice.updates))
     return Layout(prompt, thinking, tuple(choice.updates))
+
+
+def _is_untouched(given: Prompt, match: Match) -> bool:
+    """Whether the request only adds to one that was sent as written, as most do."""
+    previous, sent = match.previous, match.previous.argument_orders
+    same_orders = previous.tool_order == given.tools.order and sent == given.orders[: len(sent)]
+    return match.continues and previous.head == given.head and same_orders and not previous.cuts
 
 
 def _first_turn(at: Situation) -> Layout:
@@ -109,19 +118,19 @@ def _first_turn(at: Situation) -> Layout:
     if not cuts:
         return Layout(given, updates=tuple(updates))
     reuses = all(known_cuts(given, index, at.snapshot) == cuts[index] for index in cuts)
-    return Layout(replace(given, cuts=cuts), thinking, tuple(updates), reuses)
+    return Layout(given.changed(cuts=cuts), thinking, tuple(updates), reuses)
 
 
 def _later_turn(at: Situation, match: Match) -> _Choice:
     """Keep the conversation's earlier layout, and choose one for what the application changed."""
     given, previous = at.given, match.previous
-    direct = match.is_direct(given)
+    direct = match.is_direct
     # Other workers send it as written, which costs nothing more only if it always changes.
     is_alone = direct and at.route.others_until <= at.now
     chooses = is_alone or at.site.variant.changed_heads >= HABIT
     choice = _Choice({}, given.tools.order, given.orders, None, [])
-    same_tools = previous.tool_set == given.digest(given.tools.set_digest)
-    if previous.head == given.head_digest():
+    same_tools = previous.tool_set == given.tools.set_name
+    if previous.head == given.head:
         # Other workers divide a conversation that began alone as this one did: see `_joined`.
         if previous.cuts and (_is_warm(previous, at.now) if direct else not given.tools.blocks):
             choice = choice._replace(cuts=_still_sent(given, match))
@@ -230,7 +239,7 @@ def _long_enough(at: Situation, cuts: Cuts) -> Cuts:
     return {
         index: offsets
         for index, offsets in cuts.items()
-        if offsets and at.given.tokens_at((index, offsets[-1])) >= at.rules.min_tokens
+        if offsets and at.given.prefixes[(index, offsets[-1])].tokens >= at.rules.min_tokens
     }
 
 
@@ -241,7 +250,7 @@ def _still_sent(given: Prompt, match: Match) -> Cuts:
 
 def _is_warm(previous: ConversationRecord, now: float) -> bool:
     entry = previous.entries.get(previous.route)
-    return entry is not None and entry.prefix.expires > now
+    return entry is not None and entry.entry.expires > now
 
 
 def _name(prompt: Prompt, index: int) -> bytes:
@@ -265,11 +274,16 @@ def _long_texts(section: Section, start: int) -> list[int]:
 
 def _arranged(given: Prompt, choice: _Choice) -> Prompt:
     """The prompt in this layout, or `given` itself if that is the same."""
-    prompt, tools, order = given, given.tools, choice.tool_order
-    if choice.cuts or choice.argument_orders != given.orders:
-        prompt = replace(given, orders=choice.argument_orders, cuts=choice.cuts)
-    if order == tools.order:
-        return prompt
+    tools, order = given.tools, choice.tool_order
+    if order != tools.order:
+        tools = _in_order(given, order)
+    elif not choice.cuts and choice.argument_orders == given.orders:
+        return given
+    return given.changed(tools=tools, orders=choice.argument_orders, cuts=choice.cuts)
+
+
+def _in_order(given: Prompt, order: list[int]) -> Section:
+    tools = given.tools
     digest, tokens, blocks = given.root, 0, []
     for index in arrange(range(len(order)), tools.order, order):
         block = tools.blocks[index]
@@ -278,5 +292,4 @@ def _arranged(given: Prompt, choice: _Choice) -> Prompt:
         blocks.append(replace(block, digest=digest, tokens=tokens))
     # A marker that ends a list of tools belongs at its end, in any order.
     markers = {len(blocks) - 1: max(tools.markers.values())} if tools.markers else {}
-    tools = replace(tools, blocks=blocks, digest=digest, order=order, markers=markers)
-    return replace(prompt, tools=tools, blocks=blocks + given.blocks[len(blocks) :], known_keys={})
+    return replace(tools, blocks=blocks, digest=digest, order=order, markers=markers)

@@ -1,30 +1,31 @@
 """All that is known about a request before any decision: what it follows, and what is warm."""
 
-from collections.abc import Iterator
-from itertools import islice
+from typing import NamedTuple
 
 from msgspec import Struct
 
+from langcache.planning import candidates
 from langcache.planning.context import CallContext, Quote, Route, Settings
 from langcache.planning.layout import Layout, Situation, lay_out
 from langcache.planning.matching import ConversationMatcher, Match
-from langcache.planning.prompt import Place, Prompt
+from langcache.planning.prompt import WHOLE, Place, Prompt
 from langcache.planning.records import (
     ALL_LOST,
+    ENTRIES,
     INTACT,
-    PREFIXES,
     ConversationRecord,
     Digests,
-    Prefix,
+    Entry,
+    RouteState,
 )
 from langcache.planning.remedies import route_state
 from langcache.planning.sites import CallSite, resolve_call_site, role_key
 from langcache.planning.tables import Snapshot
 
-TURNS_PROBED = 8
-"""About as far back as one of Claude's markers looks, at two or three blocks a turn."""
 LONGEST_TAIL = 64
 """Blocks. Clearing old tool results moves along behind the end by fewer than this."""
+SHORT_HISTORY = 3
+"""Blocks. A history of fewer that is all lost may be only a question with an unsaved note."""
 SHRUNK = 0.9
 """A prompt whose start was replaced is taken for compacted if it shrank to this share."""
 
@@ -34,6 +35,7 @@ class CacheLookup(Struct, frozen=True, kw_only=True):
 
     context: CallContext
     route: Route
+    route_state: RouteState
     now: float
     given: Prompt
     """As the application wrote it."""
@@ -45,6 +47,10 @@ class CacheLookup(Struct, frozen=True, kw_only=True):
     matcher: ConversationMatcher
     match: Match | None
     previous: ConversationRecord | None
+    is_direct: bool
+    """It follows the previous request, with no turn on another worker in between."""
+    steps_back: bool
+    """It retries, edits or branches from an earlier turn, so it has no new reply."""
     site: CallSite
     digests: Digests
     scale: float
@@ -54,57 +60,31 @@ class CacheLookup(Struct, frozen=True, kw_only=True):
     """As the previous request's, and sent to the same route with the same settings."""
     kept_blocks: int
     """How many blocks of the previous history this request sends again as they were."""
+    shared_estimate: int
+    """How much of the conversation's previous prompt this one begins with, unscaled."""
+    lost: int | None
+    """How many blocks the previous request lost from its end, or `ALL_LOST`. `None` where that
+    says nothing of the next request, as after a compaction or a retry."""
     compacted: bool
+    turn_ends: list[Place]
+    """Where its conversation's earlier requests ended, the latest first."""
     last_turn_end: Place | None
     layers: list[Place]
     """Where other conversations may part from this one. Empty if all lie inside a warm entry."""
-    seen: dict[Place, Prefix]
+    seen: dict[Place, Entry]
     """The prefixes that were sent before, of those that were looked up."""
     warm: Place | None
     """The longest entry that is known to be alive."""
-
-    @property
-    def warm_tokens(self) -> int:
-        return min(self.tokens, self.seen[self.warm].tokens) if self.warm else 0
+    warm_tokens: int
 
     def tokens_at(self, place: Place) -> int:
-        return round(self.prompt.tokens_at(place) * self.scale)
-
-    @property
-    def shared_estimate(self) -> int:
-        """How much of the conversation's previous prompt this one begins with, unscaled."""
-        prompt = self.prompt
-        if self.previous and self.same_head:
-            return prompt.head_tokens + prompt.history.tokens_before(self.kept_blocks)
-        return prompt.tokens_at(max(self.seen)) if self.previous and self.seen else 0
-
-    @property
-    def lost(self) -> int | None:
-        """How many blocks the previous request lost from its end, or `ALL_LOST`.
-
-        `None` where that says nothing of the next request, as after a compaction or a retry.
-        """
-        previous, kept = self.previous, self.kept_blocks
-        if not previous or self.compacted or previous.route != self.route.key:
-            return None
-        if not self.same_head:
-            return INTACT if self.resumed else ALL_LOST
-        lost = previous.length - kept
-        if self.steps_back:
-            return None
-        return lost if lost <= LONGEST_TAIL and (kept or lost < 3) else ALL_LOST
+        """Estimate the provider's count of the prompt up to a place."""
+        return round(self.prompt.prefixes[place].tokens * self.scale)
 
     @property
     def resumed(self) -> Place | None:
         """An earlier turn with this head, in a conversation that has had another head since."""
-        if self.same_head or not self.seen or (longest := max(self.seen)) in self.layers:
-            return None
-        return longest
-
-    @property
-    def is_direct(self) -> bool:
-        """It follows the previous request, with no turn on another worker in between."""
-        return self.match is not None and self.match.is_direct(self.given)
+        return None if self.same_head else _resumed(self.seen, self.layers)
 
     @property
     def may_hold_stale_thinking(self) -> bool:
@@ -115,12 +95,24 @@ class CacheLookup(Struct, frozen=True, kw_only=True):
         grew = previous is not None and self.same_head and self.kept_blocks >= previous.length
         return not (previous and grew and self.is_direct and not previous.doomed)
 
-    @property
-    def steps_back(self) -> bool:
-        """It retries, edits or branches from an earlier turn, so it has no new reply."""
-        prompt, previous = self.prompt, self.previous
-        no_new_reply = self.kept_blocks > prompt.history.reply_end(prompt.turn) or not prompt.turn
-        return previous is not None and prompt.turn <= previous.turn and no_new_reply
+
+class _Past(NamedTuple):
+    """How a request stands to the one that it continues."""
+
+    previous: ConversationRecord | None
+    on_this_route: bool
+    same_head: bool
+    kept: int
+    steps_back: bool
+    compacted: bool
+
+
+class _Found(NamedTuple):
+    """The records of a prompt's prefixes."""
+
+    seen: dict[Place, Entry]
+    warm: Place | None
+    layers: list[Place]
 
 
 def look_up(
@@ -131,57 +123,35 @@ def look_up(
     snapshot: Snapshot,
     now: float,
 ) -> CacheLookup:
+    """Find a request's conversation and call site, lay it out, and see what of it is cached."""
     role = role_key(given, context.origin)
     matcher = ConversationMatcher(given, context.origin, role)
     match = matcher.find(snapshot, context.compacted)
-    previous = match.previous if match and match.continues else None
     site = resolve_call_site(given, context, role, snapshot)
     state = route_state(route.key, snapshot)
     layout = lay_out(
         Situation(given, context, route.rules, settings, match, site, state, snapshot, now)
     )
-    prompt = layout.prompt
-    tools, history = prompt.tools.digest, prompt.history
+    prompt, length = layout.prompt, len(given.history.blocks)
+    tools = prompt.tools.digest
     digests = Digests(
         prompt.digest(tools),
         prompt.digest(tools + prompt.system.digest),
-        matcher.name(len(history.blocks) - 1),
+        matcher.keys_at[length - 1][0],
     )
-    scale, same_head = state.scale, False
-    if previous and previous.route == route.key:
-        scale = previous.input_tokens / previous.estimate
-        same_system = previous.digests.system == digests.system
-        same_head = same_system and previous.settings == prompt.settings
-    kept = _kept_blocks(prompt, match)
-    forks = (previous.length if previous else 0) < prompt.seen_before < len(history.blocks)
-    own = match.previous.entries.get(route.key) if match else None
-    seen: dict[Place, Prefix] = {}
-
-    def find(place: Place) -> Prefix | None:
-        prefix = snapshot.get(PREFIXES, prompt.key(place))
-        ours = own.prefix if own and own.key == prompt.key(place) else None
-        if ours and (prefix is None or prefix.expires < ours.expires):
-            prefix = ours
-        if prefix is None or prefix.layout != prompt.layout_hash(place):
-            return None
-        seen[place] = prefix
-        return prefix
-
-    warm, shared = None, kept if same_head else len(history.blocks)
-    for place in probes(prompt, context, shared, own.place if own and previous else None):
-        if (prefix := find(place)) and (prefix.expires or not same_head):
-            warm = place if prefix.expires > now else None
-            break
-    # Within a conversation's own warm entry, its layers need a look only now and then.
-    same_minute = previous is not None and previous.timing.started // 60 == now // 60
-    inside = warm and same_head and same_minute and not forks and warm[0] >= prompt.history_start
-    layers = [] if inside else layers_of(prompt, previous is None, forks)
-    for place in layers:
-        if (prefix := find(place)) and prefix.expires > now:
-            warm = max(place, warm or place)
+    past = _compare(prompt, context, route, digests, match, matcher.reply_end)
+    previous, ends = past.previous, candidates.turn_ends(prompt, length)
+    scale = (
+        previous.input_tokens / previous.estimate
+        if previous and past.on_this_route
+        else state.scale
+    )
+    found = _find_entries(prompt, context, route, match, past, ends, snapshot, now)
+    tokens = round(prompt.tokens * scale)
     return CacheLookup(
         context=context,
         route=route,
+        route_state=state,
         now=now,
         given=given,
         prompt=prompt,
@@ -190,21 +160,28 @@ def look_up(
         matcher=matcher,
         match=match,
         previous=previous,
+        is_direct=match is not None and match.is_direct,
+        steps_back=past.steps_back,
         site=site,
         digests=digests,
         scale=scale,
-        tokens=round(prompt.tokens * scale),
-        same_head=same_head,
-        kept_blocks=kept,
-        compacted=context.compacted or _was_compacted(prompt, match),
-        last_turn_end=next(prompt.turn_ends(len(history.blocks)), None),
-        layers=layers,
-        seen=seen,
-        warm=warm,
+        tokens=tokens,
+        same_head=past.same_head,
+        kept_blocks=past.kept,
+        shared_estimate=_shared_estimate(prompt, past, found),
+        lost=_lost(past, found),
+        compacted=past.compacted,
+        turn_ends=ends,
+        last_turn_end=ends[0] if ends else None,
+        layers=found.layers,
+        seen=found.seen,
+        warm=found.warm,
+        warm_tokens=min(tokens, found.seen[found.warm].tokens) if found.warm else 0,
     )
 
 
 def quote(lookup: CacheLookup, settings: Settings) -> Quote:
+    """Price a request by what is warm."""
     route, entry = lookup.route, lookup.seen[lookup.warm] if lookup.warm else None
     rates = route.prices(lookup.tokens, lookup.now)
     return Quote(
@@ -220,41 +197,29 @@ def quote(lookup: CacheLookup, settings: Settings) -> Quote:
     )
 
 
-def probes(prompt: Prompt, context: CallContext, shared: int, own: Place | None) -> Iterator[Place]:
-    """Where an entry of this conversation's may lie, the longest first."""
-    if end := prompt.end:
-        yield end
-    if context.kind == "summary" and (before := prompt.markable(len(prompt.blocks) - 2)):
-        yield before  # the last request, with an instruction added
-    if own and (own[0] >= prompt.history_start + shared or not prompt.has_place(own)):
-        own = None
-    for place in islice(prompt.turn_ends(shared), TURNS_PROBED):
-        if own and own > place:
-            yield own
-            own = None
-        yield place
-    if own:
-        yield own
+def _compare(
+    prompt: Prompt,
+    context: CallContext,
+    route: Route,
+    digests: Digests,
+    match: Match | None,
+    reply_end: int,
+) -> _Past:
+    kept = _kept_blocks(prompt, match) if match else 0
+    if match is None or not match.continues:
+        return _Past(None, False, False, kept, False, context.compacted)
+    previous, here = match.previous, match.previous.route == route.key
+    same_head = here and (previous.digests.system, previous.settings) == (
+        digests.system,
+        prompt.settings,
+    )
+    steps_back = prompt.turn <= previous.turn and (kept > reply_end or not prompt.turn)
+    compacted = context.compacted or _was_compacted(prompt, match)
+    return _Past(previous, here, same_head, kept, steps_back, compacted)
 
 
-def layers_of(prompt: Prompt, first: bool, forks: bool) -> list[Place]:
-    """The ends of the tools, of system blocks and of pieces, and of a first request's opening."""
-    start, last = prompt.history_start, len(prompt.blocks) - 1
-    ends = [prompt.system_start - 1, *range(max(prompt.system_start, start - 3), start)]
-    if first:
-        ends += [*range(start, last)[:2], *range(start, last)[-1:], last]
-    if forks:
-        ends.append(start + prompt.seen_before - 1)
-    layers = set(filter(None, map(prompt.markable, ends)))
-    for index, cuts in prompt.cuts.items():
-        if index < start or first:
-            layers.update((index, cut) for cut in cuts[-3:])
-    return sorted(layers)
-
-
-def _kept_blocks(prompt: Prompt, match: Match | None) -> int:
-    if match is None:
-        return 0
+def _kept_blocks(prompt: Prompt, match: Match) -> int:
+    """The shared blocks, up to the first call whose arguments have changed their order."""
     sent, orders = match.previous.argument_orders, prompt.orders
     if orders[: len(sent)] == sent:
         return match.shared
@@ -263,12 +228,101 @@ def _kept_blocks(prompt: Prompt, match: Match | None) -> int:
     return min(match.shared, next(reordered, match.shared))
 
 
-def _was_compacted(prompt: Prompt, match: Match | None) -> bool:
+def _was_compacted(prompt: Prompt, match: Match) -> bool:
     """By someone else: in one step the history lost its start, and the prompt shrank."""
-    if match is None or not match.continues:
-        return False
     previous, history = match.previous, prompt.history
     if history.summaries and history.summaries[-1] >= match.shared:
         return True
     shrank = prompt.tokens < previous.estimate * SHRUNK and not previous.rewritten
     return shrank and match.shared < min(previous.length, len(history.blocks)) - 1
+
+
+def _find_entries(
+    prompt: Prompt,
+    context: CallContext,
+    route: Route,
+    match: Match | None,
+    past: _Past,
+    turn_ends: list[Place],
+    snapshot: Snapshot,
+    now: float,
+) -> _Found:
+    """Look for the conversation's longest entry, and then for those that it shares with others."""
+    own = match.previous.entries.get(route.key) if match else None
+    seen, warm = dict[Place, Entry](), None
+
+    def find(place: Place) -> Entry | None:
+        prefix = prompt.prefixes[place]
+        entry = snapshot.get(ENTRIES, prefix.key)
+        if own and own.key == prefix.key and (entry is None or entry.expires < own.entry.expires):
+            entry = own.entry
+        if entry is None or entry.layout != prefix.layout:
+            return None
+        seen[place] = entry
+        return entry
+
+    written_at = own.place if own and past.previous else None
+    for place in _own_places(prompt, context, past, turn_ends, written_at):
+        # With the same head, a prefix that was sent unwritten may well lie behind a written one.
+        if (entry := find(place)) and (entry.expires or not past.same_head):
+            warm = place if entry.expires > now else None
+            break
+    layers = _layers_to_check(prompt, past, warm, now)
+    for place in layers:
+        if (entry := find(place)) and entry.expires > now:
+            warm = max(place, warm or place)
+    return _Found(seen, warm, layers)
+
+
+def _own_places(
+    prompt: Prompt,
+    context: CallContext,
+    past: _Past,
+    turn_ends: list[Place],
+    written_at: Place | None,
+) -> list[Place]:
+    """Where an entry of this conversation's may lie, the longest first."""
+    shared = past.kept if past.same_head else len(prompt.history.blocks)
+    if prompt.turn and prompt.history.replies[-1] > shared:
+        turn_ends = candidates.turn_ends(prompt, shared)
+    if written_at and written_at[0] < prompt.history_start + shared and written_at not in turn_ends:
+        index, offset = written_at
+        if (
+            prompt.blocks[index].markable
+            if offset == WHOLE
+            else offset in prompt.cuts.get(index, ())
+        ):
+            turn_ends = sorted([written_at, *turn_ends], reverse=True)
+    return candidates.request_ends(prompt, is_summary=context.kind == "summary") + turn_ends
+
+
+def _layers_to_check(prompt: Prompt, past: _Past, warm: Place | None, now: float) -> list[Place]:
+    """Within a conversation's own warm entry, its layers need a look only once a minute."""
+    previous = past.previous
+    forks = (previous.length if previous else 0) < prompt.seen_before < len(prompt.history.blocks)
+    is_inside = warm is not None and past.same_head and warm[0] >= prompt.history_start
+    if previous and is_inside and not forks and previous.timing.started // 60 == now // 60:
+        return []
+    return candidates.layers(prompt, first=previous is None, forks=forks)
+
+
+def _shared_estimate(prompt: Prompt, past: _Past, found: _Found) -> int:
+    if past.same_head:
+        return prompt.head_tokens + (past.kept and prompt.history.blocks[past.kept - 1].tokens)
+    return prompt.prefixes[max(found.seen)].tokens if past.previous and found.seen else 0
+
+
+def _lost(past: _Past, found: _Found) -> int | None:
+    if past.previous is None or past.compacted or not past.on_this_route:
+        return None
+    if not past.same_head:
+        return INTACT if _resumed(found.seen, found.layers) else ALL_LOST
+    if past.steps_back:
+        return None
+    lost = past.previous.length - past.kept
+    return lost if lost <= LONGEST_TAIL and (past.kept or lost < SHORT_HISTORY) else ALL_LOST
+
+
+def _resumed(seen: dict[Place, Entry], layers: list[Place]) -> Place | None:
+    longest = max(seen, default=None)
+    return None if longest in layers else longest

@@ -1,8 +1,8 @@
 """Finds the request that this one follows. Its history decides; a thread id only helps."""
 
 import secrets
-from collections.abc import Iterator
 from functools import partial
+from operator import attrgetter
 from typing import NamedTuple
 
 from xxhash import xxh3_128_digest
@@ -20,6 +20,7 @@ TURNS_BACK = 4
 DISTINCT_TOKENS = 12
 """Fewer last words than this, such as "yes", end many conversations' requests."""
 _SALT = secrets.randbits(64)
+_own = attrgetter("own")
 
 
 class Match(NamedTuple):
@@ -30,81 +31,103 @@ class Match(NamedTuple):
     """Otherwise it is another conversation that starts the same way."""
     shared: int
     """How many blocks of history both begin with."""
-    by_thread: bool = False
+    is_direct: bool
+    """This is its very next request, with none by another worker in between."""
+    by_thread: bool
 
-    def is_direct(self, prompt: Prompt) -> bool:
-        """Whether `prompt` is its very next request, with none by another worker in between."""
-        return self.continues and prompt.turn <= self.previous.turn + 1
+
+class HistoryKeys(dict[int, list[bytes]]):
+    """By block: the keys of a request that ends there. The first is fit to leave the process."""
+
+    __slots__ = ("_place", "_prompt", "_role")
+
+    def __init__(self, prompt: Prompt, origin: Origin, role: bytes) -> None:
+        self._prompt, self._place, self._role = prompt, origin.place.encode(), role
+
+    def __missing__(self, index: int) -> list[bytes]:
+        prompt, history = self._prompt, self._prompt.history
+        block = history.blocks[index]
+        is_short, alone = block.tokens < SHORT_TOKENS, self._place + block.digest
+        keys = self[index] = [_private(alone) if is_short else prompt.digest(alone)]
+        if is_short or not history.replies or index < history.replies[0]:
+            # Many conversations open with the same words, and only their heads tell them apart.
+            keys.insert(0, prompt.digest(self._role + prompt.system.digest + block.digest))
+        return keys
 
 
 class ConversationMatcher:
     """The keys under which one request finds its predecessor, and is found in its turn."""
 
-    def __init__(self, prompt: Prompt, origin: Origin, site: bytes) -> None:
-        digest, history = prompt.digest, prompt.history
-        self._digest, self._site, self._history = digest, site, history
-        self._head = prompt.system.digest
-        self._place = origin.place.encode()
-        self._turn = len(history.replies)
-        self._keys: dict[int, list[bytes]] = {}
-        self._base = history.reply_end(self._turn)
-        self._thread = origin.thread and digest(site + f"{origin.task}\0{origin.thread}".encode())
+    def __init__(self, prompt: Prompt, origin: Origin, role: bytes) -> None:
+        self._role, self._history, self._turn = role, prompt.history, prompt.turn
+        self.keys_at = HistoryKeys(prompt, origin, role)
+        self.reply_end = prompt.history.reply_end(prompt.turn)
+        """The last block of the latest reply."""
+        thread = origin.thread
+        self._thread = prompt.digest(role + f"{origin.task}\0{thread}".encode()) if thread else None
 
     def find(self, snapshot: Snapshot, compacted: bool) -> Match | None:
+        """Find the earlier request that is most like this one."""
         threaded = snapshot.get(CONVERSATIONS, self._thread) if self._thread else None
-        if threaded and self._shared_with(threaded) == threaded.length:
-            appended = threaded.length < len(self._history.blocks)
-            return Match(threaded, appended or self._goes_on(threaded), threaded.length, True)
-        if (found := self._find(snapshot, threaded, compacted)) is None:
+        if threaded and (shared := self._shared_with(threaded)) == threaded.length:
+            previous = threaded
+            continues = shared < len(self._history.blocks) or self._goes_on(threaded)
+        elif found := self._find(snapshot, threaded, compacted):
+            previous, continues = found
+            shared = self._shared_with(previous)
+        else:
             return None
-        previous, continues = found
-        shared = self._shared_with(previous)
         if shared < previous.length and (earlier := snapshot.get(TEXTS, previous.digests.messages)):
             shared = self._history.shared_with(earlier)
-        return Match(previous, continues, shared, previous is threaded)
+        is_direct = continues and self._turn <= previous.turn + 1
+        return Match(previous, continues, shared, is_direct, previous is threaded)
 
     def keys_to_load(self) -> list[bytes]:
-        keys = [key for index in self._where_to_look() for key in self._keys_at(index)]
+        """List the keys that `find` may read."""
+        keys = [key for index in self._where_to_look() for key in self.keys_at[index]]
         return [*keys, self._thread] if self._thread else keys
 
     def keys(self, match: Match | None) -> list[bytes]:
-        """Those under which to store this request."""
+        """List the keys under which to store this request."""
         end = len(self._history.blocks) - 1
-        keys = [*self._keys_at(end)]
+        keys = [*self.keys_at[end]]
         if self._thread and match and self._thread in match.previous.keys:
             # The thread will do, whatever becomes of the history.
             return [*keys, self._thread]
-        keys += self._keys_at(self._base) if self._base != end else []
-        return keys + [key for key in (self._thread, self._ending_key(end)) if key]
-
-    def name(self, index: int) -> bytes:
-        """For the history up to a block, fit to leave the process."""
-        return self._keys_at(index)[0]
+        keys += self.keys_at[self.reply_end] if self.reply_end != end else []
+        others: list[bytes | None] = [self._thread, self._ending_key(end)]
+        return [*keys, *filter(None, others)]
 
     def prefix_hashes(self) -> dict[int, bytes]:
-        end = len(self._history.blocks) - 1
-        return {index: self.name(index) for index in (end, max(end - 1, self._base), self._base)}
+        """Name the history at a few places near its end, the longest first."""
+        end, reply, keys = len(self._history.blocks) - 1, self.reply_end, self.keys_at
+        before = max(end - 1, reply)
+        return {end: keys[end][0], before: keys[before][0], reply: keys[reply][0]}
 
     def _find(
         self, snapshot: Snapshot, threaded: ConversationRecord | None, compacted: bool
     ) -> tuple[ConversationRecord, bool] | None:
+        """The request, and whether this one continues it."""
         sibling, get = None, partial(snapshot.get, CONVERSATIONS)
         for index in self._where_to_look():
-            if found := next(filter(None, map(get, self._keys_at(index))), None):
-                if threaded and threaded.id == found.id:
-                    return threaded, self._goes_on(threaded)
-                if self._turn > found.turn + 1 and (latest := self._by_ending(snapshot)):
-                    # A turn on another provider, which is sent no thinking, hashes differently.
-                    return latest if latest.id == found.id else found, True
-                if self._turn > found.turn or self._extends(found):
-                    return found, True
-                sibling = sibling or found
+            if (found := next(filter(None, map(get, self.keys_at[index])), None)) is None:
+                continue
+            if threaded and threaded.id == found.id:
+                return threaded, self._goes_on(threaded)
+            if self._turn > found.turn or self._extends(found):
+                return self._latest_of(found, snapshot), True
+            sibling = sibling or found
         if sibling:
             return sibling, False
         # The start of the history was rewritten.
         if threaded and (self._turn or compacted):
             return threaded, True
         return (found, True) if (found := self._by_ending(snapshot)) else None
+
+    def _latest_of(self, found: ConversationRecord, snapshot: Snapshot) -> ConversationRecord:
+        """A later turn on another provider, which is sent no thinking, hashes differently."""
+        latest = self._by_ending(snapshot) if self._turn > found.turn + 1 else None
+        return latest if latest and latest.id == found.id else found
 
     def _by_ending(self, snapshot: Snapshot) -> ConversationRecord | None:
         ending = self._ending_key(self._history.replies[-1] - 1) if self._turn else None
@@ -119,44 +142,30 @@ class ConversationMatcher:
 
     def _shared_with(self, previous: ConversationRecord) -> int:
         """How many blocks the two histories are known to share, without the earlier one's text."""
-        blocks = self._history.blocks
         for index, digest in previous.prefix_hashes.items():
-            if index < len(blocks) and self.name(index) == digest:
+            if index < len(self._history.blocks) and self.keys_at[index][0] == digest:
                 return index + 1
         return 0
 
-    def _where_to_look(self) -> Iterator[int]:
-        history, turn = self._history, self._turn
-        yield len(history.blocks) - 1
-        yield self._base
+    def _where_to_look(self) -> list[int]:
+        """The blocks at which an earlier request may have ended, the latest first."""
+        history, turn, reply = self._history, self._turn, self.reply_end
+        ends = [len(history.blocks) - 1, reply]
         if history.blocks[-1].from_model:  # the application may add to its last reply in place
-            yield from range(self._base - 1, history.replies[-1] - 1, -1)[:TURNS_BACK]
+            ends += range(reply - 1, history.replies[-1] - 1, -1)[:TURNS_BACK]
         for earlier in range(turn - 1, max(-1, turn - 1 - TURNS_BACK), -1):
             if history.replies[earlier]:
-                yield history.replies[earlier] - 1
+                ends.append(history.replies[earlier] - 1)
             if earlier == turn - 1:  # its end may have been an unsaved note
-                yield history.reply_end(earlier)
-
-    def _keys_at(self, index: int) -> list[bytes]:
-        if keys := self._keys.get(index):
-            return keys
-        history = self._history
-        block = history.blocks[index]
-        is_short = block.tokens < SHORT_TOKENS
-        alone = self._place + block.digest
-        keys = self._keys[index] = [_private(alone) if is_short else self._digest(alone)]
-        if is_short or not history.replies or index < history.replies[0]:
-            # Many conversations open with the same words, and only their heads tell them apart.
-            keys.insert(0, self._digest(self._site + self._head + block.digest))
-        return keys
+                ends.append(history.reply_end(earlier))
+        return ends
 
     def _ending_key(self, end: int) -> bytes | None:
         """A request's last words, which a compaction or a sliding window keeps."""
-        history = self._history
+        blocks = self._history.blocks
         for start in range(end, max(-1, end - 3), -1):
-            if history.blocks[end].tokens - history.tokens_before(start) >= DISTINCT_TOKENS:
-                ending = [block.own for block in history.blocks[start : end + 1]]
-                return _private(self._site + encode(ending))
+            if blocks[end].tokens - (start and blocks[start - 1].tokens) >= DISTINCT_TOKENS:
+                return _private(self._role + encode([*map(_own, blocks[start : end + 1])]))
         return None
 
 

@@ -23,14 +23,12 @@ class ConversationTiming(Struct, frozen=True, array_like=True, gc=False):
 
 
 def resume(
-    previous: ConversationTiming | None, now: float, ttls: Sequence[int], *, turns: int, kept: bool
+    previous: ConversationTiming, now: float, ttls: Sequence[int], *, turns: int, kept: bool
 ) -> ConversationTiming:
-    """The timing of a request that holds `turns` more replies than the `previous` one.
+    """Work out the timing of a request that holds `turns` more replies than the `previous` one.
 
     `kept` says that it begins with most of that one's prompt.
     """
-    if previous is None:
-        return ConversationTiming(now, first=not turns)
     if previous.reply is None:  # a retry, or a branch of a request that is still running
         return replace(previous, started=now)
     if turns > 1:  # other workers took the turns between, and may have kept the entry warm

@@ -1,85 +1,128 @@
-"""Spends a request's few markers where the expected saving is highest."""
+"""Spends a request's few markers where the expected saving is highest, and gives each its TTL."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
+from langcache.planning import candidates
+from langcache.planning.lookup import CacheLookup
+from langcache.planning.policy import tail_blocks
 from langcache.planning.prompt import Place, Prompt
 from langcache.planning.rules import Rules
 
 TRACKED = 4
 """How many prefixes to follow in a cache that takes no markers."""
+REPEATED, LIKELY, UNLIKELY = 1.0, 0.9, 0.02
+"""Ranks for spare markers: a prefix that came back, a head, and a user's first words."""
+BELOW_MINIMUM = 0.01
+"""A further rank, for a prefix that only an estimate puts below the model's minimum."""
 
 
-class Candidate(NamedTuple):
-    """A place where a marker could stand."""
+class Target(NamedTuple):
+    """What a request is to write."""
 
-    place: Place
-    tokens: int
-    chance: float
-    """That a later request reads an entry here, and can read no longer one."""
+    end: Place | None
     ttl: int
+    offered: tuple[int, ...]
+    """The TTLs that the request may use."""
+    lasting: Place | None = None
+    """The part of the head that is to get the longest TTL."""
+    before_tail: Place | None = None
 
 
-def place_markers(
-    prompt: Prompt,
-    needed: Mapping[Place, int],
-    spare: Sequence[Candidate],
-    *,
-    warm: tuple[Place, int] | None,
-    previous: Place | None,
-    rules: Rules,
-) -> dict[Place, int]:
-    """The TTL of each marker to send, in the order of the prompt.
-
-    `needed` is where the write ends. `spare` are in the prompt's order. `warm` is the longest entry
-    known to be alive, with its TTL, and `previous` where the last request probably wrote.
-    """
-    budget, markers, given = rules.max_marks or TRACKED, dict(needed), prompt.given_markers()
-    if given and (deepest := max(given)) > max(markers, default=(-1, 0)):
-        markers = {deepest: given[deepest]}
-    if warm and not reaches(prompt, markers, warm[0], rules):
-        markers[warm[0]] = warm[1]
-    if not markers:
+def place_markers(lookup: CacheLookup, target: Target) -> dict[Place, int]:
+    """Choose the markers to send, as the TTL of each in the order of the prompt."""
+    prompt, rules, given = lookup.prompt, lookup.route.rules, lookup.prompt.given_markers
+    if not (markers := _needed(lookup, target)):
         return markers
-    end = max(markers)
+    budget, end, previous = rules.max_marks or TRACKED, max(markers), lookup.last_turn_end
     if rules.writes_unasked and end == prompt.end and prompt.turn:
         # The provider's own write takes a slot, and in return it searches the earlier turns.
-        budget, previous = budget - 1, None
-    unsure = previous and previous < end and not (warm and warm[0] >= previous)
-    if previous and unsure and not reaches(prompt, markers, previous, rules):
+        budget -= 1
+    elif previous and _may_hide_a_write(lookup, markers, previous):
         markers[previous] = markers[end]
     # A marker before the last one costs nothing, so the only question is which get a slot.
-    spare = [candidate for candidate in spare if candidate.place < end]
-    _add_best(markers, spare, min(budget, len(markers) + 1), rules)
+    spare = _spare_places(lookup, target.before_tail, end)
+    if len(markers) < budget and (best := _best(lookup, markers, spare)):
+        markers[best] = _ttl_at(lookup, target, best)
     for place in sorted(given, reverse=True):
         if len(markers) < budget:
             markers.setdefault(place, given[place])
-    _add_best(markers, spare, budget, rules)
+    while len(markers) < budget and (best := _best(lookup, markers, spare)):
+        markers[best] = _ttl_at(lookup, target, best)
     return _longest_first(dict(sorted(markers.items())[-budget:]), given)
 
 
 def reaches(prompt: Prompt, markers: Iterable[Place], entry: Place, rules: Rules) -> bool:
-    return any(at >= entry and prompt.distance(entry, at) < rules.lookback for at in markers)
+    """Say whether any of the markers looks back far enough to find an entry."""
+    nearest = min(filter(entry.__le__, markers), default=None)
+    return nearest is not None and prompt.distance(entry, nearest) < rules.lookback
 
 
-def _add_best(
-    markers: dict[Place, int], spare: Sequence[Candidate], limit: int, rules: Rules
-) -> None:
-    """Add the candidates that save the most when the next marker's entry cannot be read."""
-    while len(markers) < limit:
-        best, best_gain, covered = None, 0.0, 0
-        for candidate in spare:
-            if candidate.place in markers:
-                covered = candidate.tokens
-                continue
-            gain = (candidate.tokens - covered + 1) * candidate.chance
-            if candidate.tokens < rules.min_tokens:  # by an estimate, so not ruled out
-                gain /= 100
-            if gain > best_gain:
-                best, best_gain = candidate, gain
-        if best is None:
-            return
-        markers[best.place] = best.ttl
+def _may_hide_a_write(lookup: CacheLookup, markers: Mapping[Place, int], turn_end: Place) -> bool:
+    """Another worker may have written the last turn, and no marker looks back that far."""
+    is_unknown = (lookup.warm or (-1, 0)) < turn_end < max(markers)
+    return is_unknown and not reaches(lookup.prompt, markers, turn_end, lookup.route.rules)
+
+
+def _needed(lookup: CacheLookup, target: Target) -> dict[Place, int]:
+    """The marker that ends the write, and one to read the warm entry if that is out of reach."""
+    warm, given, markers = lookup.warm, lookup.prompt.given_markers, {}
+    end = max(filter(None, [target.end, target.lasting]), default=None)
+    if end and (warm is None or end > warm):
+        markers[end] = _ttl_at(lookup, target, end)
+    if given and (deepest := max(given)) > max(markers, default=(-1, 0)):
+        markers = {deepest: given[deepest]}
+    if warm and not reaches(lookup.prompt, markers, warm, lookup.route.rules):
+        markers[warm] = _ttl_at(lookup, target, warm)
+    return markers
+
+
+def _ttl_at(lookup: CacheLookup, target: Target, place: Place) -> int:
+    """What is read keeps the TTL that it has. A longer one after it would forfeit that read."""
+    warm, offered = lookup.warm, target.offered
+    wanted = offered[-1] if target.lasting and place <= target.lasting else target.ttl
+    if warm is None:
+        return wanted
+    entry = lookup.seen.get(min(place, warm))
+    held = entry.ttl if entry and entry.ttl in offered else offered[0]
+    return held if place <= warm else min(wanted, held)
+
+
+def _spare_places(lookup: CacheLookup, before_tail: Place | None, end: Place) -> dict[Place, float]:
+    """The places before `end` at which a later request might read, with how likely that is."""
+    prompt, previous, places = lookup.prompt, lookup.previous, {}
+    for place in lookup.layers or candidates.layers(prompt):
+        stable = place[0] < prompt.history_start or previous or place[0] in prompt.cuts
+        places[place] = REPEATED if place in lookup.seen else LIKELY if stable else UNLIKELY
+    if before_tail and tail_blocks(lookup):
+        places[before_tail] = REPEATED
+    if summary := _summary_end(lookup):
+        places.setdefault(summary, UNLIKELY)
+    return {place: places[place] for place in sorted(places) if place < end}
+
+
+def _summary_end(lookup: CacheLookup) -> Place | None:
+    summaries, previous = lookup.prompt.history.summaries, lookup.previous
+    if not (summaries or lookup.compacted or (previous and previous.compacted)):
+        return None
+    return lookup.prompt.markable(lookup.prompt.history_start + (summaries[-1] if summaries else 0))
+
+
+def _best(
+    lookup: CacheLookup, markers: Mapping[Place, int], spare: Mapping[Place, float]
+) -> Place | None:
+    """The place that saves the most when the next marker's entry cannot be read."""
+    best, best_gain, covered = None, 0.0, 0
+    for place, chance in spare.items():
+        tokens = round(lookup.prompt.prefixes[place].tokens * lookup.scale)
+        if place in markers:
+            covered = tokens
+            continue
+        gain = (tokens - covered + 1) * chance
+        gain *= BELOW_MINIMUM if tokens < lookup.route.rules.min_tokens else 1
+        if gain > best_gain:
+            best, best_gain = place, gain
+    return best
 
 
 def _longest_first(markers: dict[Place, int], given: Mapping[Place, int]) -> dict[Place, int]:

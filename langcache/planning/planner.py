@@ -5,28 +5,28 @@ from functools import partial
 from msgspec import Struct
 from msgspec.structs import replace
 
-from langcache.planning import cache_keys
+from langcache.planning import cache_keys, candidates
 from langcache.planning.context import CallContext, Quote, Route, Settings
 from langcache.planning.costs import Rates
 from langcache.planning.layout import layout_keys, likely_cuts
-from langcache.planning.lifetime.ttl import TTL_BILLS, choose_ttl
-from langcache.planning.lookup import CacheLookup, layers_of, look_up, probes, quote
+from langcache.planning.lifetime.ttl import TTL_BILLS
+from langcache.planning.lookup import CacheLookup, look_up, quote
+from langcache.planning.markers import Lifetimes, Markers, as_sent, choose_markers
 from langcache.planning.matching import ConversationMatcher
 from langcache.planning.pauses import ConversationTiming, resume
-from langcache.planning.policy import Lifetimes, Markers, as_sent, choose_markers
+from langcache.planning.policy import WriteChoice
 from langcache.planning.prompt import Place, Prompt
 from langcache.planning.records import (
     CONVERSATIONS,
+    ENTRIES,
     INTACT,
-    PREFIXES,
     SITES,
     STOCK,
     ConversationRecord,
 )
 from langcache.planning.reservation import Reservation
-from langcache.planning.rules import HOUR
-from langcache.planning.shadow import Boundaries, Write
-from langcache.planning.sites import role_key, site_keys
+from langcache.planning.shadow import Policy, ShadowWrite
+from langcache.planning.sites import resolve_call_site, role_key
 from langcache.planning.tables import Key, Snapshot, Update
 
 
@@ -38,29 +38,28 @@ class Plan(Struct, frozen=True, kw_only=True):
     conversation: bytes
     markers: dict[Place, int]
     """The TTL of each, in the order of the prompt. In a cache that takes none, what to track."""
+    ttl: int | None
+    """That of the last marker."""
     warm: Place | None
     """The entry that it is expected to read."""
-    write: Write | None
-    """What each shadow policy would write, up to `boundaries`."""
-    boundaries: Boundaries | None
+    choice: WriteChoice | None
+    write: ShadowWrite | None
     timing: ConversationTiming | None
     """`None` for a summary or a prewarm, which is no turn of its conversation."""
     ttls: tuple[int, ...]
     """Those that it could choose among."""
     keep_alive: bool
     examples: int
+    """Replies in its conversation's first prompt, which were examples and not its own."""
     shared_tokens: int
     shard: tuple[bytes, int] | None
     reason: str
     updates: list[Update]
     """What holds once the request is sent, whatever the answer."""
-    reservation: Reservation
-
-    @property
-    def ttl(self) -> int | None:
-        return self.markers[max(self.markers)] if self.markers else None
+    reservation: Reservation | None
 
     def expected_cost(self, read_tokens: int) -> float:
+        """Estimate the cost of the input, if so many tokens are read."""
         lookup, written = self.lookup, 0
         if self.markers and lookup.tokens >= lookup.route.rules.min_tokens:
             written = max(0, lookup.tokens_at(max(self.markers)) - read_tokens)
@@ -68,19 +67,19 @@ class Plan(Struct, frozen=True, kw_only=True):
 
 
 def keys_for(prompt: Prompt, context: CallContext, route: Route, held: Snapshot) -> list[Key]:
-    """The records that `plan_request` may read, to fetch from a shared store in one trip.
+    """List the records that `plan_request` may read, to fetch from a shared store in one trip.
 
     `held` is this process's copy so far, which knows where texts are likely to be divided.
     """
     role = role_key(prompt, context.origin)
-    site, variant = site_keys(prompt, context, role)
+    site, variant, *_ = resolve_call_site(prompt, context, role, held)
     matcher = ConversationMatcher(prompt, context.origin, role)
-    history, divided = len(prompt.history.blocks), replace(prompt, cuts=likely_cuts(prompt, held))
-    places = {*probes(prompt, context, history, None), *layers_of(divided, True, False)}
+    divided = prompt.changed(cuts=cuts) if (cuts := likely_cuts(prompt, held)) else prompt
+    places = candidates.all_places(divided, is_summary=context.kind == "summary")
     return [
         *((SITES, site), (SITES, variant), (TTL_BILLS, site + route.key)),
         *((CONVERSATIONS, key) for key in matcher.keys_to_load()),
-        *((table, prompt.key(place)) for place in places for table in (PREFIXES, STOCK)),
+        *((table, divided.prefixes[at].key) for at in places for table in (ENTRIES, STOCK)),
         *(cache_keys.keys_to_load(prompt) if route.keyed else ()),
         *layout_keys(prompt),
         *context.also_load,
@@ -96,68 +95,64 @@ def plan_request(
     now: float,
     new_id: bytes,
 ) -> Plan:
-    """`new_id` names the conversation, should this request begin one."""
+    """Decide a request's layout, markers and cache key, from what the snapshot knows.
+
+    `new_id` names the conversation, should this request begin one.
+    """
     lookup = look_up(given, context, route, settings, snapshot, now)
-    quoted, previous, match = quote(lookup, settings), lookup.previous, lookup.match
+    quoted, previous = quote(lookup, settings), lookup.previous
+    optimizes = context.mode == "optimize"
     rates = quoted.rates if quoted.rates.input else route.rules.usual_rates
     conversation, updates = previous.id if previous else new_id, list(lookup.layout.updates)
-    examples = previous.examples if previous else 0
-    if match and not previous and match.previous.fresh:
-        examples = given.turn
-    shared = round(lookup.shared_estimate * lookup.scale)
-    if previous and lookup.same_head and lookup.lost == INTACT:
-        shared = min(lookup.tokens, previous.input_tokens)
-    ttls, timing = _offered_ttls(lookup, settings), None
-    keep_alive = settings.keep_alive and context.mode == "optimize"
-    if context.kind == "call":
-        turns = given.turn - (previous.turn if previous else examples)
-        if previous and not lookup.others_exist:  # then the application added the other replies
-            turns = 1
-        kept = previous is not None and 2 * shared >= previous.input_tokens
-        timing = resume(previous.timing if previous else None, now, ttls, turns=turns, kept=kept)
-    if previous and timing:
-        # Its pause is over: a retry must not count it again, nor any worker ping for it.
+    examples, shared = _examples(lookup), _shared_tokens(lookup)
+    ttls = _offered_ttls(lookup, settings)
+    timing = _timing(lookup, ttls, examples, shared) if context.kind == "call" else None
+    lifetimes = Lifetimes(ttls, timing, settings.keep_alive and optimizes)
+    markers = choose_markers(lookup, rates, lifetimes, snapshot) if optimizes else as_sent(lookup)
+    reservation = _reservation(lookup, markers, rates, ttls) if optimizes else None
+    if reservation:
+        updates += reservation.hold(now)
+    if previous and timing and (settings.keep_alive or (timing.gap or 0) > ttls[0]):
+        # Its pause is over: a retry must not count the lapse again, nor any worker ping for it.
         resumed = partial(_resumed, previous, timing)
         updates += [CONVERSATIONS.change(key, resumed) for key in previous.keys]
-
-    def lifetime(warm_ttl: int | None) -> tuple[int, float]:
-        ttl = ttls[0]
-        if timing and len(ttls) > 1 and (bills := snapshot.get(TTL_BILLS, bills_key(lookup))):
-            new = lookup.tokens - (lookup.warm_tokens if warm_ttl else 0)
-            ttl = choose_ttl(bills, timing, rates, ttls, new_tokens=new, warm_ttl=warm_ttl)
-        return ttl, max(ttl, HOUR) if keep_alive else ttl
-
-    shard, reservation = None, Reservation(bills_key(lookup), lookup.site.variant_key)
-    if context.mode != "optimize":
-        markers = as_sent(lookup)
-    else:
-        markers = choose_markers(lookup, rates, Lifetimes(ttls, lifetime))
-        reservation = reservation._replace(
-            premium=_premium(lookup, markers, rates, ttls),
-            skipped=markers.write if markers.skips else None,
-            surplus=markers.surplus,
-        )
-        if route.keyed:
-            shard, learned = cache_keys.choose_shard(lookup, conversation, snapshot)
-            updates += learned
+    shard = None
+    if optimizes and route.keyed:
+        shard, learned = cache_keys.choose_shard(lookup, conversation, snapshot)
+        updates += learned
+    by_place, reason, choice = markers
     return Plan(
         lookup=lookup,
         quote=quoted,
         conversation=conversation,
-        markers=markers.ttls,
-        warm=markers.warm,
-        write=markers.write,
-        boundaries=markers.boundaries,
+        markers=by_place,
+        ttl=by_place[max(by_place)] if by_place else None,
+        warm=lookup.warm,
+        choice=choice,
+        write=choice.write if choice else None,
         timing=timing,
         ttls=ttls,
-        keep_alive=keep_alive,
+        keep_alive=lifetimes.keep_alive,
         examples=min(examples, given.turn),
         shared_tokens=shared,
         shard=shard,
-        reason=markers.reason,
-        updates=updates + reservation.hold(now),
+        reason=reason,
+        updates=updates,
         reservation=reservation,
     )
+
+
+def _examples(lookup: CacheLookup) -> int:
+    """Replies are examples if another conversation's first request held them too."""
+    if lookup.previous:
+        return lookup.previous.examples
+    return lookup.given.turn if lookup.match and lookup.match.previous.fresh else 0
+
+
+def _shared_tokens(lookup: CacheLookup) -> int:
+    if lookup.previous and lookup.same_head and lookup.lost == INTACT:
+        return min(lookup.tokens, lookup.previous.input_tokens)
+    return round(lookup.shared_estimate * lookup.scale)
 
 
 def _offered_ttls(lookup: CacheLookup, settings: Settings) -> tuple[int, ...]:
@@ -167,17 +162,31 @@ def _offered_ttls(lookup: CacheLookup, settings: Settings) -> tuple[int, ...]:
     return rules.lifetimes(asked if asked and asked > max(wanted or 0, rules.ttls[0]) else wanted)
 
 
-def bills_key(lookup: CacheLookup) -> bytes:
-    return lookup.site.key + lookup.route.key
+def _timing(
+    lookup: CacheLookup, ttls: tuple[int, ...], examples: int, shared: int
+) -> ConversationTiming:
+    previous, turn = lookup.previous, lookup.given.turn
+    if previous is None:
+        return ConversationTiming(lookup.now, first=turn == examples)
+    # With no other worker, it was the application that added any further replies.
+    turns = turn - previous.turn if lookup.others_exist else 1
+    kept = 2 * shared >= previous.input_tokens
+    return resume(previous.timing, lookup.now, ttls, turns=turns, kept=kept)
 
 
-def _premium(lookup: CacheLookup, markers: Markers, rates: Rates, ttls: tuple[int, ...]) -> float:
-    """What the long TTL adds to the price of the request's writes."""
-    end = max((place for place, ttl in markers.ttls.items() if ttl > ttls[0]), default=None)
-    if end is None:
-        return 0.0
-    new = max(0, lookup.tokens_at(end) - (lookup.warm_tokens if markers.warm else 0))
-    return new * (rates.write(ttls[-1]) - rates.write(ttls[0]))
+def _reservation(
+    lookup: CacheLookup, markers: Markers, rates: Rates, ttls: tuple[int, ...]
+) -> Reservation | None:
+    premium, choice = 0.0, markers.choice
+    if max(markers.by_place.values(), default=0) > ttls[0]:
+        end = max(place for place, ttl in markers.by_place.items() if ttl > ttls[0])
+        new = max(0, lookup.tokens_at(end) - lookup.warm_tokens)
+        premium = new * (rates.write(ttls[-1]) - rates.write(ttls[0]))
+    skipped = choice.write if choice and choice.policy < Policy.ALL else None
+    surplus, site = choice.surplus if choice else 0.0, lookup.site
+    if not (premium or skipped or surplus):
+        return None
+    return Reservation(site.key + lookup.route.key, site.variant_key, premium, skipped, surplus)
 
 
 def _resumed(

@@ -1,13 +1,14 @@
 """A request as a cache sees it: a run of blocks, in one shape for every provider."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from itertools import pairwise
 from operator import attrgetter
 from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct
 from msgspec.msgpack import encode
+from msgspec.structs import replace
 from xxhash import xxh3_64_intdigest
 
 CHARS_PER_TOKEN = 4
@@ -21,6 +22,7 @@ Cuts = dict[int, tuple[int, ...]]
 """By block: the offsets at which its text is divided."""
 Role = Literal["tools", "system", "messages"]
 Kind = Literal["tool", "text", "call", "result", "thinking", "media", "summary", "other"]
+_item = attrgetter("item")
 
 
 class Block(Struct, gc=False):
@@ -80,10 +82,13 @@ class Section(Struct, eq=False, kw_only=True, weakref=True):
     """For tools and system: what tells them from those of other prompts at one call site."""
     set_digest: bytes = b""
     """For tools: a digest of them in any order."""
+    set_name: bytes = b""
+    """For tools: a digest of that, fit to leave the process."""
     order: list[int] = []
     """For tools: where each stands, taking them in sorted order."""
 
     def tokens_before(self, index: int) -> int:
+        """Estimate the tokens of the blocks before this one."""
         return self.blocks[index - 1].tokens if index else 0
 
     def sizes(self) -> list[int]:
@@ -92,8 +97,8 @@ class Section(Struct, eq=False, kw_only=True, weakref=True):
         return [end - start for start, end in pairwise(ends)]
 
     def start(self, items: int) -> "Section":
-        """A new section of the first `items` items, for the parser to extend."""
-        end = bisect_left(self.blocks, items, key=attrgetter("item"))
+        """Make a new section of the first `items` items, for the parser to extend."""
+        end = bisect_left(self.blocks, items, key=_item)
         calls = bisect_left(self.calls, end)
         return Section(
             digest=self.blocks[end - 1].digest,
@@ -103,7 +108,9 @@ class Section(Struct, eq=False, kw_only=True, weakref=True):
             calls=self.calls[:calls],
             orders=self.orders[:calls],
             marked_items=self.marked_items[: bisect_left(self.marked_items, items)],
-            markers={index: ttl for index, ttl in self.markers.items() if index < end},
+            markers={at: ttl for at, ttl in self.markers.items() if at < end}
+            if self.markers
+            else {},
             first={kind: index for kind, index in self.first.items() if index < end},
             summaries=self.summaries[: bisect_left(self.summaries, end)],
             texts=self.texts[: bisect_left(self.texts, end)],
@@ -112,13 +119,13 @@ class Section(Struct, eq=False, kw_only=True, weakref=True):
         )
 
     def shared_with(self, other: "Section") -> int:
-        """How many blocks both begin with."""
+        """Count the blocks that both begin with."""
         ours, theirs = self.blocks, other.blocks
         both = range(min(len(ours), len(theirs)))
         return bisect_left(both, True, key=lambda index: ours[index].digest != theirs[index].digest)
 
     def reply_end(self, turn: int) -> int:
-        """The last block of the model's `turn`th reply, counting from 1; block 0 for turn 0."""
+        """Find the last block of the `turn`th reply, counting from 1. Turn 0 gives block 0."""
         if not turn:
             return 0
         index = self.replies[turn - 1]
@@ -128,6 +135,7 @@ class Section(Struct, eq=False, kw_only=True, weakref=True):
 
 
 def text_hash(speaker: str, text: str) -> int:
+    """Hash a plain text, in the same way on every provider."""
     return xxh3_64_intdigest(text.encode(), xxh3_64_intdigest(speaker.encode()))
 
 
@@ -136,6 +144,18 @@ class Cut(NamedTuple):
 
     offset: int
     digest: bytes
+
+
+class Prefix(Struct, frozen=True, gc=False):
+    """A prompt up to one place."""
+
+    place: Place
+    key: bytes
+    """Names its content, in any layout."""
+    tokens: int
+    """An estimate."""
+    layout: int
+    """Two prefixes with one key are the same to a provider only if this is equal too."""
 
 
 class Prompt(Struct, frozen=True, kw_only=True, eq=False):
@@ -172,134 +192,144 @@ class Prompt(Struct, frozen=True, kw_only=True, eq=False):
     conversation can write them."""
     seen_before: int = 0
     """How many blocks of history another request of this process began with."""
-    known_keys: dict[Place, bytes] = {}
-    """Spares `key` the hashing when it is asked again."""
+    head: bytes
+    """A digest of the system prompt and the tools, in any order."""
+    end: Place | None
+    """Where the longest prefix ends that is worth writing."""
+    head_end: Place | None
+    given_markers: dict[Place, int]
+    """The TTLs of the caller's markers, each moved back to a block that can take it."""
+    prefixes: "Prefixes"
 
     @classmethod
-    def of(cls, tools: Section, system: Section, history: Section, **fields: Any) -> "Prompt":
-        """The prompt as the application wrote it."""
-        head_tokens = tools.tokens + system.tokens
-        return cls(
+    def of(
+        cls,
+        tools: Section,
+        system: Section,
+        history: Section,
+        *,
+        digest: Digest,
+        blocks: list[Block] | None = None,
+        **fields: Any,
+    ) -> "Prompt":
+        """Join the sections. `fields` may give a layout other than the application's."""
+        blocks = tools.blocks + system.blocks + history.blocks if blocks is None else blocks
+        start, head_tokens = len(tools.blocks) + len(system.blocks), tools.tokens + system.tokens
+        given: dict[Place, int] = {}
+        for section, first in (tools, 0), (system, len(tools.blocks)), (history, start):
+            for index, ttl in section.markers.items():
+                if place := _markable(blocks, first + index):
+                    given[place] = max(ttl, given.get(place, 0))
+        prompt = cls(
             tools=tools,
             system=system,
             history=history,
-            blocks=tools.blocks + system.blocks + history.blocks,
+            blocks=blocks,
             system_start=len(tools.blocks),
-            history_start=len(tools.blocks) + len(system.blocks),
+            history_start=start,
             head_tokens=head_tokens,
             tokens=head_tokens + history.tokens,
             turn=len(history.replies),
-            orders=history.orders,
+            digest=digest,
+            head=digest(tools.set_digest + system.digest),
+            end=None,
+            head_end=_markable(blocks, start - 1),
+            given_markers=given,
+            prefixes=_NO_PREFIXES,
+            orders=fields.pop("orders", history.orders),
             **fields,
         )
+        return replace(prompt, end=prompt.request_end(len(blocks)), prefixes=Prefixes(prompt))
 
-    @property
-    def end(self) -> Place | None:
-        """Where the longest prefix ends that is worth writing."""
-        return self._request_end(len(self.blocks) - 1)
+    def changed(self, **changes: Any) -> "Prompt":
+        """Copy the prompt with other tools, cuts, orders or `open_turn`."""
+        fields = {name: getattr(self, name) for name in _GIVEN_FIELDS} | changes
+        return Prompt.of(fields.pop("tools"), self.system, self.history, **fields)
 
-    @property
-    def head_end(self) -> Place | None:
-        return self.markable(self.history_start - 1)
-
-    def head_digest(self) -> bytes:
-        """Of the system prompt and the tools, in any order."""
-        return self.digest(self.tools.set_digest + self.system.digest)
-
-    def turn_ends(self, before: int) -> Iterator[Place]:
-        """Where earlier requests ended, latest first, within the first `before` history blocks."""
-        for reply in reversed(self.history.replies):
-            if reply <= before and (place := self._request_end(self.history_start + reply - 1)):
-                yield place
-
-    def _request_end(self, index: int) -> Place | None:
-        while self.open_turn and index >= self.history_start and self.blocks[index].from_user:
+    def request_end(self, length: int) -> Place | None:
+        """Find where a request of this conversation with so many blocks ended its write."""
+        blocks, index = self.blocks, length - 1
+        while self.open_turn and index >= self.history_start and blocks[index].from_user:
             index -= 1
-        return self.markable(index)
+        return (index, WHOLE) if index >= 0 and blocks[index].markable else _markable(blocks, index)
 
     def role(self, index: int) -> Role:
+        """Name the section that holds a block."""
         if index >= self.history_start:
             return "messages"
         return "system" if index >= self.system_start else "tools"
 
     def sections(self) -> tuple[tuple[Role, Section, int], ...]:
-        """Each section, with the index of its first block."""
+        """List each section, with the index of its first block."""
         return (
             ("tools", self.tools, 0),
             ("system", self.system, self.system_start),
             ("messages", self.history, self.history_start),
         )
 
-    def given_markers(self) -> dict[Place, int]:
-        """The TTLs of the caller's markers, each moved back to a block that can take it."""
-        markers: dict[Place, int] = {}
-        for _, section, start in self.sections():
-            for index, ttl in section.markers.items():
-                if place := self.markable(start + index):
-                    markers[place] = max(ttl, markers.get(place, 0))
-        return markers
-
     def markable(self, index: int) -> Place | None:
-        """The end of this block, or of the nearest earlier one that can take a marker."""
-        blocks = self.blocks
-        while index >= 0 and not blocks[index].markable:
-            index -= 1
-        return (index, WHOLE) if index >= 0 else None
+        """Find the end of this block, or of the nearest earlier one that can take a marker."""
+        return _markable(self.blocks, index)
 
     def cut(self, index: int, offset: int) -> Cut:
-        return Cut(offset, self.digest(self._piece_digest(index, offset)))
+        """Name a line end in a block's text."""
+        return Cut(offset, self.digest(self.piece_digest(index, offset)))
 
-    def _piece_digest(self, index: int, offset: int) -> bytes:
-        """That of a block which ends there, so that one can be read as the other."""
+    def piece_digest(self, index: int, offset: int) -> bytes:
+        """Hash a text up to an offset as a block that ends there, so that each reads the other."""
         block = self.blocks[index]
         first = index in (self.system_start, self.history_start)
         before = self.root if first else self.blocks[index - 1].digest
         return self.digest(before + text_hash(block.speaker, block.text[:offset]).to_bytes(8))
 
-    def has_place(self, place: Place) -> bool:
-        index, offset = place
-        if offset == WHOLE:
-            return index < len(self.blocks) and self.blocks[index].markable
-        return offset in self.cuts.get(index, ())
-
-    def tokens_at(self, place: Place) -> int:
-        index, offset = place
-        block = self.blocks[index]
-        tokens = block.tokens
-        if offset != WHOLE:
-            tokens -= (len(block.text) - offset) // CHARS_PER_TOKEN
-        if index >= self.history_start:
-            return self.head_tokens + tokens
-        return self.tools.tokens + tokens if index >= self.system_start else tokens
-
     def distance(self, start: Place, end: Place) -> int:
-        """How many blocks, as sent, lie after `start` up to `end`."""
+        """Count the blocks, as sent, that lie after `start` up to `end`."""
         blocks = end[0] - start[0]
         for index, cuts in self.cuts.items():
             blocks += sum(start <= (index, cut) < end for cut in cuts)
         return blocks
 
-    def key(self, place: Place) -> bytes:
-        """Names the content up to `place`, in any layout."""
-        if key := self.known_keys.get(place):
-            return key
-        index, offset = place
-        if offset != WHOLE:
-            end = self._piece_digest(index, offset)
-        else:
-            end = self.blocks[index].digest if index != self.system_start - 1 else b""
-        if index < self.history_start:
-            before = self.scopes[0] + self.tools.set_digest
-        else:
-            before = self.scopes[1] + self.tools.set_digest + self.system.digest
-        key = self.known_keys[place] = self.digest(before + end)
-        return key
 
-    def layout_hash(self, place: Place) -> int:
-        """Two prefixes with one key are the same to a provider only if this is equal too."""
-        cuts = [(at, cut) for at, cuts in self.cuts.items() for cut in cuts if (at, cut) < place]
-        layout = encode((self.tools.order, cuts))
-        if self.orders:
-            calls = bisect_right(self.history.calls, place[0] - self.history_start)
-            layout += b"".join(self.orders[:calls])
-        return xxh3_64_intdigest(layout)
+class Prefixes(dict[Place, Prefix]):
+    """A prompt's prefixes by their places, each worked out when it is first asked for."""
+
+    __slots__ = ("_prompt",)
+
+    def __init__(self, prompt: Prompt) -> None:
+        """`prompt` must not refer to this, or the cycle would keep its text in memory."""
+        self._prompt = prompt
+
+    def __missing__(self, place: Place) -> Prefix:
+        prompt, (index, offset) = self._prompt, place
+        block, tools = prompt.blocks[index], prompt.tools
+        tokens, end = block.tokens, block.digest
+        if offset != WHOLE:
+            tokens -= (len(block.text) - offset) // CHARS_PER_TOKEN
+            end = prompt.piece_digest(index, offset)
+        if index >= prompt.history_start:
+            tokens += prompt.head_tokens
+            named = prompt.scopes[1] + tools.set_digest + prompt.system.digest + end
+        else:
+            tokens += tools.tokens * (index >= prompt.system_start)
+            # The end of the tools is named by their set, whatever their order.
+            named = prompt.scopes[0] + tools.set_digest + end * (index != prompt.system_start - 1)
+        cuts = []
+        for at, offsets in prompt.cuts.items():
+            cuts += [(at, cut) for cut in offsets if (at, cut) < place]
+        calls = bisect_right(prompt.history.calls, index - prompt.history_start)
+        layout = xxh3_64_intdigest(encode((tools.order, cuts)) + b"".join(prompt.orders[:calls]))
+        prefix = self[place] = Prefix(place, prompt.digest(named), tokens, layout)
+        return prefix
+
+
+def _markable(blocks: list[Block], index: int) -> Place | None:
+    while index >= 0 and not blocks[index].markable:
+        index -= 1
+    return (index, WHOLE) if index >= 0 else None
+
+
+_NO_PREFIXES = Prefixes.__new__(Prefixes)
+_GIVEN_FIELDS = (
+    *("tools", "orders", "cuts", "digest", "root", "settings", "scopes", "requested_ttl"),
+    *("thinks", "sets_thinking", "open_turn", "seen_before"),
+)

@@ -8,7 +8,7 @@ from msgspec import Struct
 from langcache.planning.pauses import ConversationTiming
 from langcache.planning.prompt import Cut, Cuts, Place
 from langcache.planning.rules import DAY, HOUR
-from langcache.planning.shadow import MEMORY, Bills, Write
+from langcache.planning.shadow import MEMORY, Account, Bills, ShadowWrite
 from langcache.planning.shards import CacheKeyShards
 from langcache.planning.tables import Table
 
@@ -16,17 +16,17 @@ INTACT, ALL_LOST = 0, -1
 """Values of `ConversationRecord.lost`."""
 
 
-class Prefix(Struct, array_like=True, frozen=True, gc=False):
+class Entry(Struct, array_like=True, frozen=True, gc=False):
     """A prefix that was sent, and the provider's entry for it if one was written."""
 
     sent_at: float
     tokens: int
     layout: int
-    """See `Prompt.layout_hash`."""
+    """See `Prefix.layout`."""
     expires: float = 0.0
     ttl: int = 0
     pinged: bool = False
-    write: Write | None = None
+    write: ShadowWrite | None = None
     """The shadow write that holds it, until a request has read that."""
 
     @property
@@ -35,11 +35,11 @@ class Prefix(Struct, array_like=True, frozen=True, gc=False):
         return max(self.ttl, HOUR) + HOUR
 
 
-class Entry(NamedTuple):
-    """A prefix in the provider's cache, with its key and where it ends in the prompt."""
+class PlacedEntry(NamedTuple):
+    """An entry, with its key and where its prefix ends in the prompt."""
 
     key: bytes
-    prefix: Prefix
+    entry: Entry
     place: Place
 
 
@@ -66,7 +66,7 @@ class ConversationRecord(Struct, array_like=True, frozen=True, kw_only=True):
     turn: int
     examples: int
     """Replies in its first prompt that were examples, and not its own."""
-    fresh: bool
+    fresh: bool = True
     """This was the first of its requests to be seen."""
     digests: Digests
     settings: dict[str, bytes]
@@ -87,27 +87,26 @@ class ConversationRecord(Struct, array_like=True, frozen=True, kw_only=True):
     argument_orders: list[bytes]
     lost: int | None
     """See `CacheLookup.lost`."""
-    write: Write | None
+    write: ShadowWrite | None
     timing: ConversationTiming
-    entries: dict[bytes, Entry]
+    entries: dict[bytes, PlacedEntry]
     """Its longest on each route."""
     compacted: bool
     """Its history starts with a summary, or what a cut left."""
-    rewritten: bool
+    rewritten: bool = False
     """This request did not extend the one before."""
     shard: tuple[bytes, int] | None
     ask_why: bool
     response_id: str | None
     keys: list[bytes]
-    earlier_keys: list[bytes]
+    earlier_keys: list[bytes] = []
 
 
 class Site(Struct, array_like=True, frozen=True):
     """What a call site, or one variant of its prompts, has shown about its traffic."""
 
     calls: int = 0
-    bills: dict[str, Bills] = {}
-    """By stage and TTL."""
+    bills: dict[Account, Bills] = {}
     hour_lead: float = 0.0
     """What the long TTL would have saved on the shared head, in the price of sending it once."""
     tail_blocks: int = 0
@@ -157,13 +156,14 @@ class RouteState(Struct, frozen=True):
     """A reply has held signed thinking."""
 
     def refused(self, now: float) -> frozenset[str]:
+        """List the fields and forms that are still to be left out."""
         return frozenset([name for name, until in self.refused_until.items() if until > now])
 
 
 ROUTES = Table("route", RouteState, capacity=1024, lifetime=DAY)
 SITES = Table("site", Site, capacity=4_000, lifetime=45 * DAY)
 CONVERSATIONS = Table("conversation", ConversationRecord, capacity=80_000, lifetime=DAY)
-PREFIXES = Table("prefix", Prefix, capacity=100_000, lifetime=2 * HOUR)
+ENTRIES = Table("entry", Entry, capacity=100_000, lifetime=2 * HOUR)
 STOCK = Table("stock", StockEntry, capacity=50_000, lifetime=HOUR)
 CUTS = Table("cuts", tuple[int, ...], capacity=20_000, lifetime=DAY)
 """By the digest of a whole block: how a call that stood alone last sent it."""

@@ -72,6 +72,8 @@ def _for_reasoning(refusal: Refusal, sent: Changes, allowed: Allowed) -> Allowed
 
 def first_attempt(route: RouteState, now: float) -> Allowed:
     """Choose the changes that a call starts with, by what its route has lately refused."""
+    if not (route.refused_until or route.unchanged_until):
+        return _ANY_CHANGE
     plain = route.unchanged_until > now
     return Allowed(markers=not plain, append=not plain, without=route.refused(now))
 
@@ -101,4 +103,4 @@ def learned(route: bytes, first: Allowed, last: Allowed, now: float) -> Update:
     return ROUTES.change(PRIVATE + route, learn)
 
 
-_NEW_ROUTE = RouteState()
+_NEW_ROUTE, _ANY_CHANGE = RouteState(), Allowed()

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from langcache.planning.lifetime.ttl import TTL_BILLS
 from langcache.planning.records import SITES, Site
-from langcache.planning.shadow import Write, with_write
+from langcache.planning.shadow import ShadowWrite, with_write
 from langcache.planning.tables import Update
 
 
@@ -19,7 +19,7 @@ class Reservation(NamedTuple):
     variant: bytes
     premium: float = 0.0
     """What the long TTL adds to the price of its writes."""
-    skipped: Write | None = None
+    skipped: ShadowWrite | None = None
     """Its shadow write, if it leaves some of that unwritten."""
     surplus: float = 0.0
     """See `Site.surplus`."""
@@ -44,7 +44,7 @@ class Reservation(NamedTuple):
         return updates
 
 
-def _opened(write: Write, now: float, site: Site | None) -> Site:
+def _opened(write: ShadowWrite, now: float, site: Site | None) -> Site:
     site = site or Site()
     return replace(site, bills=with_write(site.bills, write, now))
 

@@ -1,5 +1,6 @@
 """How one route's cache behaves."""
 
+from bisect import bisect_right
 from dataclasses import dataclass
 
 from langcache.planning.costs import Rates
@@ -44,11 +45,16 @@ class Rules:
     unmarked_read: float | None = None
     """A request with no marker has an automatic cache, which reads at this multiple of input."""
 
+    @property
+    def is_automatic(self) -> bool:
+        """Whether a request with no marker is cached, at no charge for the write."""
+        return not self.max_marks or self.unmarked_read is not None
+
     def lifetimes(self, wanted: int | None) -> tuple[int, ...]:
-        """The TTLs to choose among: the longest within `wanted`, or else all up to an hour."""
-        offered = tuple(ttl for ttl in self.ttls if ttl <= (wanted or HOUR)) or self.ttls[:1]
+        """List the TTLs to choose among: the longest within `wanted`, or else all up to an hour."""
+        offered = self.ttls[: max(1, bisect_right(self.ttls, wanted or HOUR))]
         return offered[-1:] if wanted else offered
 
     def offered(self, ttl: int | None) -> int | None:
-        """The TTL of someone else's marker, as near as this route comes to it."""
+        """Give the TTL of someone else's marker, as near as this route comes to it."""
         return ttl and self.lifetimes(ttl)[0]

@@ -3,11 +3,10 @@
 The policies write ever less of a prompt. Two neighbours differ by one segment of it, so their bills
 differ by that segment's write premium, less what reading it later saves. A site keeps that
 difference for each segment, on hashes alone, whichever policy its requests were really sent under.
-
-To add a policy, put it in `POLICIES`, in order of how much it writes.
 """
 
 from collections.abc import Callable, Iterable, Sequence
+from enum import IntEnum, StrEnum
 from itertools import pairwise
 from math import sqrt
 from operator import add
@@ -16,7 +15,6 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from langcache.planning.costs import Rates
-from langcache.planning.prompt import Place
 
 MEMORY = 64
 """How many writes the bills remember. With fewer, chance starts bets near the break-even point."""
@@ -30,41 +28,45 @@ COHORTS = 8
 """Writes whose lifetimes end within such a fraction of one are judged together."""
 
 
-class Boundaries(NamedTuple):
-    """The places in one prompt up to which a policy may write."""
+class Policy(IntEnum):
+    """How far into a prompt to write, from the least to the most.
 
-    warm: Place | None
-    repeated: Place | None
-    """The longest prefix that was sent lately."""
-    head: Place | None
-    before_tail: Place | None
+    To add one, give it a member here and a row in `policy.write_ends` and `policy.REASONS`.
+    """
+
+    NOTHING = 0
+    REPEATED = 1
+    """Up to the longest prefix that was sent lately."""
+    HEAD = 2
+    BEFORE_TAIL = 3
     """Before the last part, which may be a question or a note that will not come again."""
-    end: Place | None
+    ALL = 4
+    """As much as stock caching does."""
 
 
-class Policy(NamedTuple):
-    """How much of a prompt to write."""
+class Stage(StrEnum):
+    """Where a request stands in its conversation. Each stage has bills of its own, so that
+    conversations which keep losing their past say nothing about those which do not."""
 
-    reason: str
-    writes_to: Callable[[Boundaries], Place | None]
-
-
-POLICIES = (
-    Policy("nothing here is sent again often enough", lambda places: places.warm),
-    Policy("new text here is seldom sent again", lambda places: places.repeated),
-    Policy("the history here is seldom sent again", lambda places: places.head),
-    Policy("the last part here is seldom sent again", lambda places: places.before_tail),
-    Policy("nothing speaks against writing it all", lambda places: places.end),
-)
-"""The last writes as much as stock caching does."""
-BEFORE_TAIL, ALL = len(POLICIES) - 2, len(POLICIES) - 1
+    FIRST = "first"
+    SECOND = "second"
+    LATER = "later"
+    JOINED = "joined"
+    """Its earlier turns were not seen here, or say nothing of the next."""
+    TAIL_LOST = "tail lost"
+    LOST = "lost"
+    LOST_AGAIN = "lost again"
 
 
-class Write(Struct, frozen=True, array_like=True):
+Account = tuple[Stage, int]
+"""The stage and the TTL of the requests that one set of bills covers."""
+
+
+class ShadowWrite(Struct, frozen=True, array_like=True):
     """What one request would have written, for a later one to credit."""
 
     sites: tuple[bytes, ...]
-    stage: str
+    account: Account
     due: int
     """When its lifetime has passed, so that it is known to be unread."""
     ends: tuple[int, ...]
@@ -80,19 +82,15 @@ class Segment(NamedTuple):
     tokens: float = 0.0
     read: float = 0.0
 
-    def lead(self, rates: Rates, ttl: int) -> float:
-        """How much less the policy that leaves them out would have paid."""
-        return self.tokens * (rates.write(ttl) - rates.input) - rates.miss_cost(1, ttl) * self.read
-
 
 Segments = tuple[Segment, ...]
-NOTHING: Segments = (Segment(),) * ALL
+NO_SEGMENTS: Segments = (Segment(),) * Policy.ALL
 
 
 class Bills(Struct, frozen=True, array_like=True):
-    """The evidence of one call site, for requests at one stage of their conversations."""
+    """The evidence of one call site, for the requests of one account."""
 
-    settled: Segments = NOTHING
+    settled: Segments = NO_SEGMENTS
     """Of writes that can no longer be read."""
     cohorts: dict[int, Segments] = {}
     """Of those that still can, by when that ends."""
@@ -100,7 +98,7 @@ class Bills(Struct, frozen=True, array_like=True):
     """The most writes that have lately settled together."""
 
     def at(self, now: float) -> "Bills":
-        """With the cohorts settled whose time has passed."""
+        """Settle the cohorts whose time has passed."""
         if not self.cohorts or min(self.cohorts) >= now:
             return self
         settled, peak = self.settled, self.peak
@@ -111,19 +109,18 @@ class Bills(Struct, frozen=True, array_like=True):
         cohorts = {due: each for due, each in self.cohorts.items() if due >= now}
         return Bills(settled, cohorts, peak)
 
-    def opened(self, write: Write) -> "Bills":
-        weight, cohort = write.weight, self.cohorts.get(write.due, NOTHING)
-        added = [
-            Segment(old.writes + weight, old.tokens + weight * (end - start), old.read)
-            if end > start
-            else old
-            for old, (start, end) in zip(cohort, pairwise(write.ends), strict=True)
-        ]
-        return Bills(self.settled, self.cohorts | {write.due: tuple(added)}, self.peak)
+    def opened(self, write: ShadowWrite) -> "Bills":
+        """Count a write as unread so far."""
+        weight, cohort = write.weight, list(self.cohorts.get(write.due, NO_SEGMENTS))
+        for index, (start, end) in enumerate(pairwise(write.ends)):
+            if end > start:
+                writes, tokens, read = cohort[index]
+                cohort[index] = Segment(writes + weight, tokens + weight * (end - start), read)
+        return Bills(self.settled, self.cohorts | {write.due: tuple(cohort)}, self.peak)
 
-    def credited(self, write: Write, read: int, *, final: bool) -> "Bills":
-        """A request has read `read` tokens of it. If `final`, the rest is known to be unread."""
-        cohort, unread = list(self.cohorts.get(write.due, NOTHING)), list(NOTHING)
+    def credited(self, write: ShadowWrite, read: int, *, final: bool) -> "Bills":
+        """Count `read` tokens of a write as read. If `final`, the rest is known to be unread."""
+        cohort, unread = list(self.cohorts.get(write.due, NO_SEGMENTS)), list(NO_SEGMENTS)
         for index, (start, end) in enumerate(pairwise(write.ends)):
             writes, tokens, before = cohort[index]
             if read > start < end:
@@ -136,43 +133,52 @@ class Bills(Struct, frozen=True, array_like=True):
         settled = _settle(self.settled, unread) if settles else self.settled
         return Bills(settled, self.cohorts | {write.due: tuple(cohort)}, self.peak + settles)
 
-    def skips(self, index: int, rates: Rates, ttl: int) -> bool | None:
-        """Whether to leave a segment unwritten. `None` if little is known, and no write was read.
+    def skips(self, index: int, premium: float, saving: float) -> bool | None:
+        """Say whether to leave a segment unwritten. `None` if little is known, and none was read.
 
-        No open cohort may have lost yet, and the saving on settled writes must exceed what chance
+        A token's write costs `premium` more than plain input, and its read saves `saving`. Skipping
+        may not have lost in any open cohort, and its lead on settled writes must exceed what chance
         could have made of it.
         """
-        cohorts, settled = [each[index] for each in self.cohorts.values()], self.settled[index]
-        if any(each.lead(rates, ttl) < 0 for each in (settled, *cohorts)):
-            return False
+        segments = [self.settled[index]]
+        for cohort in self.cohorts.values():
+            segments.append(cohort[index])
+        for each in segments:
+            if each.tokens * premium < each.read * saving:
+                return False
+        settled, *cohorts = segments
         if settled.writes and all(each.writes < BURST * self.peak for each in cohorts):
             size = settled.tokens / settled.writes
             variance = size * (CLUSTERING * settled.read + PRIOR_READS * size)
-            chance = rates.write_gain(1, ttl) * sqrt(variance)
-            if settled.lead(rates, ttl) > chance:
+            lead = settled.tokens * premium - settled.read * saving
+            if lead > (saving - premium) * sqrt(variance):
                 return True
-        writes, tokens, read = map(sum, zip(settled, *cohorts, strict=True))
+        writes, tokens, read = map(sum, zip(*segments, strict=True))
         return False if read * writes > PRIOR_READS * tokens else None
 
 
 NO_BILLS = Bills()
 
 
-def with_write(stages: dict[str, Bills], write: Write, now: float) -> dict[str, Bills]:
-    return stages | {write.stage: stages.get(write.stage, NO_BILLS).at(now).opened(write)}
+def with_write(
+    accounts: dict[Account, Bills], write: ShadowWrite, now: float
+) -> dict[Account, Bills]:
+    """Add a write to a site's bills."""
+    return accounts | {write.account: accounts.get(write.account, NO_BILLS).at(now).opened(write)}
 
 
-def pooled(stages: Iterable[Bills]) -> Bills:
-    """The evidence of several stages together."""
-    settled, cohorts, peak = NOTHING, dict[int, Segments](), 0.0
-    for bills in stages:
+def pooled(accounts: Iterable[Bills]) -> Bills:
+    """Add up the evidence of several accounts."""
+    settled, cohorts, peak = NO_SEGMENTS, dict[int, Segments](), 0.0
+    for bills in accounts:
         settled, peak = _sum(settled, bills.settled), max(peak, bills.peak)
         for due, cohort in bills.cohorts.items():
-            cohorts[due] = _sum(cohorts.get(due, NOTHING), cohort)
+            cohorts[due] = _sum(cohorts.get(due, NO_SEGMENTS), cohort)
     return Bills(settled, cohorts, peak)
 
 
 def due_at(now: float, window: float) -> int:
+    """Round up the end of a write's lifetime to that of its cohort."""
     tick = max(1, round(window / COHORTS))
     return int((now + window) // tick + 1) * tick
 
@@ -183,19 +189,24 @@ def choose_policy(
     rates: Rates,
     ttl: int,
     *,
-    assumed: int = ALL,
-) -> int:
-    """The policy with the lowest bill, as far as that is clear, and otherwise `assumed`.
+    assumed: Policy = Policy.ALL,
+) -> Policy:
+    """Choose the policy with the lowest bill, as far as that is clear, and otherwise `assumed`.
 
-    `evidence` gives the nearest first. `ends` are as in `Write`.
+    `evidence` gives the nearest first. `ends` are as in `ShadowWrite`.
     """
-    policy = ALL
-    for index in range(ALL - 1, -1, -1):
-        if ends[index] < ends[index + 1]:
-            verdicts = (bills.skips(index, rates, ttl) for bills in evidence())
-            if not next((each for each in verdicts if each is not None), index >= assumed):
+    policy, write = Policy.ALL, rates.write(ttl)
+    premium, saving = write - rates.input, max(0.0, write - rates.read)
+    for index in range(Policy.ALL - 1, -1, -1):
+        if ends[index] == ends[index + 1]:
+            continue
+        skips = None
+        for bills in evidence():
+            if (skips := bills.skips(index, premium, saving)) is not None:
                 break
-            policy = index
+        if not (index >= assumed if skips is None else skips):
+            break
+        policy = Policy(index)
     return policy
 
 

@@ -26,7 +26,7 @@ class CacheKeyShards(Struct, frozen=True):
     def take(
         self, conversation: bytes, shard: int | None, gap: float, now: float
     ) -> tuple[int, "CacheKeyShards"]:
-        """Choose the shard for a request, `gap` seconds after its conversation last used `shard`."""
+        """Choose a request's shard, `gap` seconds after its conversation last used `shard`."""
         at = now if now - self.at >= 1 else self.at
         loads = [load * exp((self.at - at) / 60) for load in self.loads]
         loads += [0.0] * ((shard or 0) + 1 - len(loads))
@@ -47,7 +47,9 @@ class CacheKeyShards(Struct, frozen=True):
 
     def _full(self, now: float) -> set[int]:
         """The shards that have had their fill in the last minute."""
-        filled = ((shard, times) for shard, times in enumerate(self.sent) if times[PER_MINUTE - 1 :])
+        filled = (
+            (shard, times) for shard, times in enumerate(self.sent) if times[PER_MINUTE - 1 :]
+        )
         return {shard for shard, times in filled if times[0] > now - 60}
 
 

@@ -27,23 +27,19 @@ class CallSite(NamedTuple):
     variant_key: bytes
     site: Site
     variant: Site
-
-    @property
-    def learners(self) -> tuple[bytes, ...]:
-        """The keys of the records that learn from this request."""
-        is_new = self.variant.calls < MEMORY
-        return (self.variant_key, self.key) if is_new else (self.variant_key,)
+    learners: tuple[bytes, ...]
+    """The keys of the records that learn from this request. The site learns from new variants."""
 
 
 def label_of(role: Role, section: Section) -> str:
-    """The tools' names, or how the instructions begin, with times and ids left out."""
+    """Give the tools' names, or how the instructions begin, with times and ids left out."""
     if role == "tools":
         return "\0".join(sorted(block.name or "" for block in section.blocks))
     return _VARIABLE.sub("0", section.blocks[0].text[: 2 * OPENING_CHARS])[:OPENING_CHARS]
 
 
 def role_key(prompt: Prompt, origin: Origin) -> bytes:
-    """Names the node and the variant, whichever line a conversation's next turn comes from."""
+    """Name the node and the variant, whichever line a conversation's next turn comes from."""
     labels = origin.tenant, origin.place, prompt.system.label, prompt.tools.label
     return prompt.digest("\0".join(labels).encode())
 
@@ -55,16 +51,12 @@ def site_key(prompt: Prompt, context: CallContext) -> bytes:
     return prompt.digest(place.encode())
 
 
-def site_keys(prompt: Prompt, context: CallContext, role: bytes) -> tuple[bytes, bytes]:
-    """Name a request's call site, and its variant."""
-    key = site_key(prompt, context)
-    return key, key[:8] + role
-
-
 def resolve_call_site(
     prompt: Prompt, context: CallContext, role: bytes, snapshot: Snapshot
 ) -> CallSite:
-    key, variant = site_keys(prompt, context, role)
-    return CallSite(
-        key, variant, snapshot.get(SITES, key) or _NEW, snapshot.get(SITES, variant) or _NEW
-    )
+    """Read what a request's site and its variant have shown."""
+    key = site_key(prompt, context)
+    variant_key = key[:8] + role
+    site, variant = snapshot.get(SITES, key) or _NEW, snapshot.get(SITES, variant_key) or _NEW
+    learners = (variant_key, key) if variant.calls < MEMORY else (variant_key,)
+    return CallSite(key, variant_key, site, variant, learners)

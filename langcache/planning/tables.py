@@ -1,6 +1,6 @@
 """How decisions read stored records and ask for changes, without touching a store."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -23,9 +23,15 @@ class Table(Generic[V]):
     lifetime: float
 
     def put(self, key: Any, record: V, lifetime: float | None = None, weight: int = 1) -> "Update":
+        """Store a record, for the table's lifetime unless another is given."""
         return Update(self, key, record, None, lifetime, weight)
 
+    def put_all(self, keys: Iterable[Any], record: V | None, weight: int = 1) -> "list[Update]":
+        """Store one record under several keys, or with `None` remove theirs."""
+        return [Update(self, key, record, None, None, weight) for key in keys]
+
     def drop(self, key: Any) -> "Update":
+        """Remove a record."""
         return Update(self, key, None, None, None, 0)
 
     def change(

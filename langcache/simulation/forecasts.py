@@ -9,9 +9,9 @@ from msgspec.structs import replace
 from langcache.appending.appender import Appender
 from langcache.appending.forecast import appended_usage, would_differ
 from langcache.ledger.records import Call
+from langcache.planning.cache_model import usage_of
 from langcache.planning.context import Settings
-from langcache.planning.evaluation import Answer, Result, evaluate
-from langcache.planning.forecast import planned_usage
+from langcache.planning.evaluation import ResponseFacts, Result, evaluate
 from langcache.planning.planner import Plan, plan_request
 from langcache.planning.usage import Usage
 from langcache.providers.prices import Prices
@@ -22,7 +22,7 @@ class Evaluated(NamedTuple):
     """An answered request, with what is needed to plan it again in other ways."""
 
     plan: Plan
-    answer: Answer
+    answer: ResponseFacts
     result: Result
     appender: Callable[[], Appender]
     messages: Sequence[Any]
@@ -68,7 +68,7 @@ class Forecasts:
         usage = appended_usage(appender(), plan, messages, self._settings, self._real, self.store)
         return usage and usage.scaled(real.input / plan.lookup.given.tokens)
 
-    def _optimized(self, observed: Plan, answer: Answer, real: Usage) -> Usage:
+    def _optimized(self, observed: Plan, answer: ResponseFacts, real: Usage) -> Usage:
         seen, store = observed.lookup, self.store
         context = replace(seen.context, mode="optimize", simulated=True)
         prompt = context.original or seen.given
@@ -98,3 +98,16 @@ class Forecasts:
             return theirs.input
         ours = self._prices.bill(price_list, call.model, listed, call.at, call.ttl_s).input
         return theirs.input * (call.input_cost_usd or 0) / ours if ours else None
+
+
+def planned_usage(plan: Plan, tokens: int, from_others: int) -> Usage:
+    """Work out the counts of a request of `tokens` if the provider does what the plan expects.
+
+    Other workers have written its first `from_others` tokens.
+    """
+    lookup, prompt = plan.lookup, plan.lookup.prompt
+    scale = tokens / prompt.tokens
+    markers = [(round(prompt.prefixes[at].tokens * scale), ttl) for at, ttl in plan.markers.items()]
+    read = min(tokens, lookup.seen[plan.warm].tokens) if plan.warm else 0
+    read = max(read, min(from_others, markers[-1][0] if markers else 0))
+    return usage_of(tokens, read, markers, lookup.route.rules.min_tokens)

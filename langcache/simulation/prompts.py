@@ -4,7 +4,6 @@ from bisect import bisect_right
 from collections.abc import Iterator
 from operator import attrgetter
 
-from msgspec.structs import replace
 from xxhash import xxh3_128_digest as digest
 
 from langcache.planning.prompt import Block, Prompt, Section
@@ -42,8 +41,9 @@ def prompts(conversation: Conversation, name: bytes) -> Iterator[Prompt]:
             blocks.append(block)
             whole.append(block)
         history = Section(digest=block.digest, blocks=blocks, replies=replies, tokens=tokens)
-        empty = Prompt.of(nothing, system, nothing, digest=digest, scopes=(route, route))
-        yield replace(empty, history=history, blocks=whole, tokens=head + tokens, turn=len(replies))
+        yield Prompt.of(
+            nothing, system, history, digest=digest, blocks=whole, scopes=(route, route)
+        )
         before = tokens
 
 

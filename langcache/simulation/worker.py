@@ -8,10 +8,10 @@ from xxhash import xxh3_128_digest
 
 from langcache.clock import SystemClock, Timer
 from langcache.planning.context import CallContext, Origin, Route, Settings
-from langcache.planning.evaluation import Answer, evaluate
+from langcache.planning.evaluation import ResponseFacts, evaluate
 from langcache.planning.lifetime.pings import Pause, begin_pause, end_pause, plan_ping
 from langcache.planning.planner import Plan, plan_request
-from langcache.planning.records import PREFIXES, Prefix
+from langcache.planning.records import ENTRIES, Entry
 from langcache.planning.rules import Rules
 from langcache.planning.usage import Usage
 from langcache.simulation.prompts import prompts
@@ -91,7 +91,7 @@ class _Simulation:
         key = xxh3_128_digest(conversation.route.encode())
         route = Route(key=key, rules=rules, prices=lambda tokens, now: rates)
         context = CallContext(origin=Origin(thread=name.hex(), place=conversation.site))
-        entry: Prefix | None = None
+        entry: Entry | None = None
         shared = cached = 0
         steps = zip(conversation.steps(), prompts(conversation, name), strict=True)
         for (request, gap, reused), prompt in steps:
@@ -102,9 +102,11 @@ class _Simulation:
                 store.commit(end_pause(previous, plan.timing.gap, plan.shared_tokens))
             usage = self._answer(plan, request, shared, cached)
             yield (replied := request.at + min(request.duration, gap))
-            result = evaluate(plan, Answer(request.at, replied, usage, True, request.tool), store)
+            result = evaluate(
+                plan, ResponseFacts(request.at, replied, usage, True, request.tool), store
+            )
             store.commit(result.updates)
-            entry, spent = result.entry.prefix if result.entry else None, 0.0
+            entry, spent = result.entry.entry if result.entry else None, 0.0
             pings = plan.keep_alive and conversation.pingable and request.pingable
             if pings and result.conversation and result.entry:
                 pause = begin_pause(result.conversation, result.entry, rates)
@@ -120,10 +122,10 @@ class _Simulation:
         """Bill a request whose conversation has `cached` of its `shared` tokens in the cache."""
         prompt, rates, bill = plan.lookup.prompt, plan.quote.rates, self.bill
         markers = [
-            (min(request.tokens, prompt.tokens_at(p)), ttl) for p, ttl in plan.markers.items()
+            (min(request.tokens, prompt.prefixes[p].tokens), ttl) for p, ttl in plan.markers.items()
         ]
         if markers and prompt.history_start:
-            head = prompt.key(place := prompt.markable(0) or max(plan.markers))
+            head = prompt.prefixes[place := prompt.markable(0) or max(plan.markers)].key
             if self._heads.get(head, -1) >= request.at:
                 cached = max(cached, prompt.head_tokens)
             if place in plan.markers:
@@ -142,7 +144,7 @@ class _Simulation:
 
     def _ping(
         self, pause: Pause, replied: float, until: float
-    ) -> Generator[float, None, tuple[Prefix, float]]:
+    ) -> Generator[float, None, tuple[Entry, float]]:
         """Returns the entry as the pings leave it, and their cost."""
         spent = 0.0
         while (now := max(replied, pause.due)) <= until:
@@ -150,7 +152,7 @@ class _Simulation:
             action, pause, _, updates = plan_ping(pause, self._store, now)
             if action == "ping":
                 pause, spent = pause.pinged(now, pause.ping_cost), spent + pause.ping_cost
-                updates.append(PREFIXES.put(pause.key, pause.entry, pause.entry.lifetime))
+                updates.append(ENTRIES.put(pause.key, pause.entry, pause.entry.lifetime))
                 self.bill.pings += 1
             self._store.commit(updates)
             if action == "lapse":

@@ -17,7 +17,7 @@ from langcache.planning.lifetime.pings import (
     plan_ping,
 )
 from langcache.planning.pauses import ConversationTiming
-from langcache.planning.records import CONVERSATIONS, Entry, Prefix
+from langcache.planning.records import CONVERSATIONS, Entry, PlacedEntry
 from langcache.planning.rules import DAY
 from langcache.replay import claude_rates
 from langcache.state.store import Store
@@ -31,7 +31,7 @@ class Worker:
         self.store, self.now = Store(VirtualClock()), 0.0
 
     def begin(self, reply="", site=b"site"):
-        entry = Entry(b"entry", Prefix(self.now, TOKENS, 0, self.now + 300, 300), (0, 0))
+        entry = PlacedEntry(b"entry", Entry(self.now, TOKENS, 0, self.now + 300, 300), (0, 0))
         conversation = SimpleNamespace(
             site=site,
             route=b"route",

@@ -4,7 +4,16 @@ import random
 
 import pytest
 
-from langcache.planning.shadow import ALL, BURST, HEAD, Bills, Write, choose_policy, due_at, pooled
+from langcache.planning.shadow import (
+    ALL,
+    BURST,
+    HEAD,
+    Bills,
+    ShadowWrite,
+    choose_policy,
+    due_at,
+    pooled,
+)
 from langcache.replay import claude_rates
 
 RATES, TTL, SIZE = claude_rates(0.05), 300, 4000
@@ -20,7 +29,7 @@ class Site:
         self.now += after
         self.bills = self.bills.at(self.now)
         policy = choose_policy(lambda: [self.bills], ends, RATES, TTL)
-        self.write = Write((), "first", due_at(self.now, TTL), ends, weight)
+        self.write = ShadowWrite((), "first", due_at(self.now, TTL), ends, weight)
         self.bills = self.bills.opened(self.write)
         if read:
             self.bills = self.bills.credited(self.write, ends[-1], final=False)
@@ -92,7 +101,7 @@ def test_doubtful_evidence_takes_longer():
 def test_a_head_that_is_read_is_still_written_when_the_history_is_not():
     bills, ends = Bills(), (0, 0, 3000, 5000, 6000)
     for step in range(10):
-        write = Write((), "first", due_at(step * 400, TTL), ends, 1)
+        write = ShadowWrite((), "first", due_at(step * 400, TTL), ends, 1)
         bills = bills.at(step * 400).opened(write).credited(write, 3000, final=False)
     assert choose_policy(lambda: [bills.at(1e6)], ends, RATES, TTL) == HEAD
 

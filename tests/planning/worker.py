@@ -1,12 +1,12 @@
 """Drives the planner on request bodies, with no model and no provider."""
 
+from langcache.planning.forecast import planned_usage
 from msgspec.structs import replace
 
 from langcache.engine.io import IO, run
 from langcache.engine.parser import Parser
 from langcache.planning.context import CallContext, Origin, Route, Settings
-from langcache.planning.evaluation import Answer, evaluate
-from langcache.planning.forecast import planned_usage
+from langcache.planning.evaluation import ResponseFacts, evaluate
 from langcache.planning.hashing import digester
 from langcache.planning.planner import plan_request
 from langcache.planning.rules import Rules
@@ -46,7 +46,7 @@ class Worker:
         plan, now = self.plan(system, *turns, **context), self.clock.now()
         self.store.commit(plan.updates)
         self.usage = planned_usage(plan, plan.lookup.prompt.tokens, read)
-        self.result = evaluate(plan, Answer(now, now, self.usage), self.store)
+        self.result = evaluate(plan, ResponseFacts(now, now, self.usage), self.store)
         self.store.commit(self.result.updates)
         return plan
 

@@ -17,7 +17,13 @@ from langcache.planning.lifetime.life_table import (
     return_chance,
     worth_a_ping,
 )
-from langcache.planning.records import CONVERSATIONS, PREFIXES, ConversationRecord, Entry, Prefix
+from langcache.planning.records import (
+    CONVERSATIONS,
+    ENTRIES,
+    ConversationRecord,
+    Entry,
+    PlacedEntry,
+)
 from langcache.planning.rules import DAY, HOUR
 from langcache.planning.tables import TEXTS, Key, Snapshot, Table, Update
 
@@ -39,7 +45,7 @@ class Pause(Struct, frozen=True, kw_only=True):
     conversation: ConversationRecord
     thread: bytes | None = None
     key: bytes
-    entry: Prefix
+    entry: Entry
     rates: Rates
     ping_cost: float
     spent: float = 0.0
@@ -70,27 +76,27 @@ def ping_interval(ttl: int) -> float:
 
 
 def begin_pause(
-    conversation: ConversationRecord, entry: Entry, rates: Rates, output_tokens: int = 0
+    conversation: ConversationRecord, entry: PlacedEntry, rates: Rates, output_tokens: int = 0
 ) -> Pause:
     """The pause after an answered request, whose pings each ask for `output_tokens`."""
-    held = entry.prefix.tokens
+    held = entry.entry.tokens
     cost = rates.prompt_cost(max(conversation.input_tokens, held), held, 0)
     cost += output_tokens * rates.output
     return Pause(
-        conversation=conversation, key=entry.key, entry=entry.prefix, rates=rates, ping_cost=cost
+        conversation=conversation, key=entry.key, entry=entry.entry, rates=rates, ping_cost=cost
     )
 
 
 def keys_for_ping(pause: Pause) -> list[Key]:
     """The records that `plan_ping` reads."""
     keys: list[Key] = [(LIFE_TABLES, key) for key in _groups(pause.conversation, pause.entry.ttl)]
-    keys += (CONVERSATIONS, pause.conversation.keys[0]), (PREFIXES, pause.key)
+    keys += (CONVERSATIONS, pause.conversation.keys[0]), (ENTRIES, pause.key)
     return [*keys, (ENDED, pause.thread)] if pause.thread else keys
 
 
 def plan_ping(pause: Pause, snapshot: Snapshot, now: float, offer: Lapse | None = None) -> PingPlan:
     """`offer` is what a compaction would cost, where one can be made during the pause."""
-    pause = _refreshed(pause, snapshot.get(PREFIXES, pause.key))
+    pause = _refreshed(pause, snapshot.get(ENTRIES, pause.key))
     if reason := _reason_to_stop(pause, snapshot, now):
         return PingPlan("lapse", pause, reason, [])
     if pause.due > now:
@@ -118,11 +124,11 @@ def end_pause(previous: ConversationRecord, gap: float | None, shared_tokens: in
     entry = previous.entries.get(previous.route)
     if not (entry and gap) or previous.timing.reply is None:
         return []
-    ttl = entry.prefix.ttl
+    ttl = entry.entry.ttl
     if not (interval := ping_interval(ttl)) <= gap < LONGEST_PAUSE:
         return []
     began, span = int(previous.timing.started // interval), ceil((gap - ttl) / interval) - 1
-    kept = min(1.0, shared_tokens / max(1, entry.prefix.tokens)) if span >= 0 else 0.0
+    kept = min(1.0, shared_tokens / max(1, entry.entry.tokens)) if span >= 0 else 0.0
     return [
         LIFE_TABLES.change(key, lambda old: old and old.close(began, max(0, span), kept))
         for key in _groups(previous, ttl)
@@ -142,7 +148,7 @@ def _opened(began: int, spans: int, old: LifeTable | None) -> LifeTable:
     return (old or LifeTable()).open(began, spans)
 
 
-def _refreshed(pause: Pause, entry: Prefix | None) -> Pause:
+def _refreshed(pause: Pause, entry: Entry | None) -> Pause:
     """Pings that others sent for the same entry count against its limits too."""
     if entry is None or entry.expires <= pause.entry.expires:
         return pause

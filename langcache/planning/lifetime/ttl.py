@@ -1,6 +1,7 @@
 """Chooses the TTL of a conversation's writes, by what each choice would have cost its call site."""
 
 from collections.abc import Sequence
+from operator import add
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -34,6 +35,7 @@ class TtlBills(Struct, frozen=True, array_like=True, gc=False):
     """The tokens of a typical prompt."""
 
     def charged(self, premium: float) -> "TtlBills":
+        """Take a premium out of the credit."""
         return TtlBills(self.behind, self.credit - premium, self.size)
 
 
@@ -62,11 +64,13 @@ def choose_ttl(
     new_tokens: int,
     warm_ttl: int | None,
 ) -> int:
-    """The TTL for the `new_tokens` that lie beyond an entry of `warm_ttl`, if there is one."""
+    """Choose the TTL for the `new_tokens` beyond an entry of `warm_ttl`, if there is one."""
     short, long = ttls[0], ttls[-1]
+    if warm_ttl and warm_ttl < long:  # a long write would forfeit the read of a short entry
+        return short
     premium = new_tokens * (rates.write(long) - rates.write(short))
-    if warm_ttl:  # a write is not known to outlive the entry that it builds on
-        return long if warm_ttl >= long and bills.credit >= premium else short
+    if warm_ttl:
+        return long if bills.credit >= premium else short
     best = bills.behind.index(0.0) - 2
     wanted = best >= 0 and timing.lapses >= LAPSES[best]
     return long if wanted and bills.credit >= RESERVE * premium else short
@@ -109,7 +113,7 @@ def bill_ttls(
         holds = timing.lapses - lapsed >= lapses or not lapses
         extra.append(on_holding if holds else on_taking if timing.lapses >= lapses else 0.0)
     size = bills.size + (tokens - bills.size) / SIZE_MEMORY if bills.size else tokens
-    totals = [before + cost for before, cost in zip(bills.behind, extra, strict=True)]
+    totals = [*map(add, bills.behind, extra)]
     least, most = min(totals), PATIENCE * premium * size
     behind = tuple([min(total - least, most) for total in totals])
     return TtlBills(behind, bills.credit + (1 + RISK) * stock - paid, size)
