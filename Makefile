@@ -16,9 +16,11 @@ test: .venv/installed
 test-oldest: .venv-oldest/installed
 	.venv-oldest/bin/python -m pytest -q -n auto -p tests.oldest
 
+# Rank C allows a function 20 branches, counting boolean operators and conditional expressions.
 lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/xenon --max-absolute C langcache
 	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 

@@ -72,14 +72,15 @@ def choose_spans(
     sizes = [len(text.text(each.lines)) // CHARS_PER_TOKEN for each in found]
     billed = list(zip((sent.span for _, sent in spans), sizes, changes, strict=True))
     dropped = before.keys() - {span for span, _, _ in billed} if reason is None else set()
+    changed = is_new or any(changes)
 
     def teach(old: Template) -> Template:
-        return _taught(old, request, stakes, billed, dropped, changed=is_new or any(changes))
+        return _taught(old, request, stakes, billed, dropped, changed=changed)
 
     leads = dict(teach(template).leads)
     for index, (each, sent) in enumerate(spans):
         was_moved = (old := before.get(found[index].span)) is not None and old.moved
-        moves = _moves(sent.span, leads, request, stakes, was_moved, is_new or any(changes))
+        moves = _moves(sent.span, leads, request, stakes, was_moved, changed)
         spans[index] = each, sent._replace(moved=moves)
         if changes[index] and not moves:
             reason = reason or (Reason.DEARER if stakes.kept else Reason.TOO_SHORT)

@@ -47,6 +47,7 @@ class Writer:
         self.readable: Future[bool] = Future()
 
     def end(self, written: bool) -> None:
+        """Let the calls go that wait for it."""
         _settle(self.readable, written)
         _settle(self.sent, None)
 
@@ -61,6 +62,7 @@ class FanOut:
         _fan_outs.add(self)
 
     def after_fork(self) -> None:
+        """Forget the parent's requests."""
         self.writers: WeakValueDictionary[bytes, Writer] = WeakValueDictionary()
         self.open_runs: WeakValueDictionary[object, Any] = WeakValueDictionary()
 
@@ -69,7 +71,7 @@ _fan_outs: WeakSet[FanOut] = WeakSet()
 
 
 def release_all() -> None:
-    """After a fault of ours, any writer may be one that will never end."""
+    """Let every waiting call go. After a fault of ours, any writer may never end."""
     for fan_out in list(_fan_outs):
         for writer in list(fan_out.writers.values()):
             for future in writer.readable, writer.sent:
@@ -96,16 +98,10 @@ class Participant:
 
     def nominate(self, prompt: Prompt) -> None:
         """Choose the prefix that other workers may be writing too."""
-        head = prompt.markable(prompt.history_start - 1)
-        if (
-            self.patience
-            and head
-            and not prompt.turn
-            and prompt.prefixes[head].tokens >= WORTH_WAITING
-        ):
-            self.lease = (
-                None if self._is_warm(prompt.prefixes[head].key) else prompt.prefixes[head].key
-            )
+        if self.patience and prompt.head_end and not prompt.turn:
+            head = prompt.prefixes[prompt.head_end]
+            is_cold = head.tokens >= WORTH_WAITING and not self._is_warm(head.key)
+            self.lease = head.key if is_cold else None
 
     async def join(self, plan: Plan, output_tokens: int, warmer: Callable[[], Warm | None]) -> bool:
         """Wait for any other request that writes a prefix of this one. True if one has."""
@@ -114,33 +110,18 @@ class Participant:
         origin, cost = plan.lookup.context.origin, waiting.warming_cost(plan, output_tokens)
         site = PRIVATE + f"{origin.place} {origin.source}".encode()
         own = self._writer = Writer(site, self._deadline, cost)
-        written, first, writers = False, True, self._fan_out.writers
-        for place, saving in savings.items():
-            key = plan.lookup.prompt.prefixes[place].key
-            writer = own if key != self.lease or self.leads else Writer(site, self._deadline, 0)
-            if (other := writers.get(key)) and not other.readable.done():
-                written, first = await self._follow(other, place, saving), False
-                break
-            writers[key] = writer
-            if writer is not own:
-                written, first = await self._poll(writer, place), False
-                break
-        rules = plan.lookup.route.rules
-        shows_start = self._streams and not rules.readable_when_finished
-        # Where no hit is promised, a warming request may be paid for and then read by nobody.
-        may_warm = first and not (shows_start or rules.best_effort)
-        may_warm &= plan.lookup.context.kind == "call"
-        if may_warm and self._may_have_siblings(site) and (warm := warmer()):
+        written, rules = await self._wait_for_writer(own, plan, savings), plan.lookup.route.rules
+        if written is None and self._may_warm(plan, site) and (warm := warmer()):
             written = await self._warm_for_siblings(own, plan, warm)
         self._sent_at, guess = self._io.clock.now(), None
         if not (self._warming or self._streams or rules.readable_when_finished):
             guess = self._timing().estimate
         own.until = self._sent_at + min(self.patience, guess or self.patience)
         _settle(own.sent, guess)
-        return written
+        return bool(written)
 
     def begins(self, plan: Plan) -> None:
-        """The first event of a stream has come."""
+        """Note that the first event of a stream has come, so that its entries can be read."""
         if self._writer and not (self._warming or plan.lookup.route.rules.readable_when_finished):
             self._publish(plan, self._sent_at, None)
             self.leave(written=True)
@@ -165,6 +146,29 @@ class Participant:
             writer.end(written)
         if lease and self.leads:
             self._store.release(lease)
+
+    async def _wait_for_writer(
+        self, own: Writer, plan: Plan, savings: dict[Place, float]
+    ) -> bool | None:
+        """Whether another request has written a prefix. `None` if this one is the first to."""
+        writers = self._fan_out.writers
+        for place, saving in savings.items():
+            key = plan.lookup.prompt.prefixes[place].key
+            if (other := writers.get(key)) and not other.readable.done():
+                return await self._follow(other, place, saving)
+            if key == self.lease and not self.leads:
+                relay = writers[key] = Writer(own.site, self._deadline, 0)
+                return await self._poll(relay, place)
+            writers[key] = own
+        return None
+
+    def _may_warm(self, plan: Plan, site: bytes) -> bool:
+        rules = plan.lookup.route.rules
+        shows_start = self._streams and not rules.readable_when_finished
+        # Where no hit is promised, a warming request may be paid for and then read by nobody.
+        if shows_start or rules.best_effort or plan.lookup.context.kind != "call":
+            return False
+        return self._may_have_siblings(site)
 
     async def _follow(self, writer: Writer, place: Place, saving: float) -> bool:
         if writer.until <= self._io.clock.now():
@@ -246,8 +250,8 @@ class Participant:
         self._store.commit([TIMINGS.change(self._route, lambda old: change(old or RouteTiming()))])
 
     def _is_warm(self, key: bytes) -> bool:
-        prefix = self._store.get(ENTRIES, key)
-        return prefix is not None and prefix.expires > self._io.clock.now()
+        entry = self._store.get(ENTRIES, key)
+        return entry is not None and entry.expires > self._io.clock.now()
 
 
 def _settle(future: Future[Any], result: object) -> None:

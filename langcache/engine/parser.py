@@ -41,7 +41,7 @@ class Parser:
     async def parse(
         self, dialect: Dialect, route: Route, origin: Origin, body: Json, io: IO
     ) -> Prompt | None:
-        """`None` if the provider holds the history, so that we cannot see it."""
+        """Parse a body. `None` if the provider holds the history, so that we cannot see it."""
         items, digest = dialect.split(body), self._digest
         if not items or not items["messages"]:
             return None
@@ -136,21 +136,8 @@ class Parser:
             tokens = len(text) // CHARS_PER_TOKEN + 1
             if not text.isascii():
                 section.wide_bytes += 3 * len(text)
-        if part.from_model and not (blocks and blocks[-1].from_model):
-            section.replies.append(index)
-        if part.arguments and (order := argument_order(part.arguments)):
-            section.calls.append(index)
-            section.orders.append(order)
-        if part.marker is not None:
-            section.marked_items.append(item)
-            if part.marker:
-                section.markers[index] = part.marker
-        if part.kind == "summary":
-            section.summaries.append(index)
-        elif part.kind == "call" and part.name and not part.markable:
-            section.sealed |= {part.name}
+        _list_part(section, item, part)
         section.tokens += tokens
-        section.first.setdefault(part.kind, index)
         blocks.append(
             Block(
                 item,
@@ -167,3 +154,22 @@ class Parser:
                 speaker,
             )
         )
+
+
+def _list_part(section: Section, item: int, part: Part) -> None:
+    """Enter the part that is to be a section's next block in its lists of replies and the like."""
+    blocks, index = section.blocks, len(section.blocks)
+    if part.from_model and not (blocks and blocks[-1].from_model):
+        section.replies.append(index)
+    if part.arguments and (order := argument_order(part.arguments)):
+        section.calls.append(index)
+        section.orders.append(order)
+    if part.marker is not None:
+        section.marked_items.append(item)
+        if part.marker:
+            section.markers[index] = part.marker
+    if part.kind == "summary":
+        section.summaries.append(index)
+    elif part.kind == "call" and part.name and not part.markable:
+        section.sealed |= {part.name}
+    section.first.setdefault(part.kind, index)

@@ -56,8 +56,7 @@ def divide(
     updates.append(TEXTS.put(keys[0], whole, weight=KEY_BYTES + sys.getsizeof(whole)))
     if shared_store:
         ends, theirs = text.last_line_ends(), snapshot.get(LINE_ENDS, text.alike) or []
-        if ends != theirs:
-            stable = max([stable, *(end.offset for end in theirs if not text.departs(end))])
+        stable = stable if ends == theirs else max(stable, text.last_shared(theirs))
         updates.append(LINE_ENDS.put(text.alike, ends))
     last = [each.offset for each in cuts[-1:]]
     least = last[0] + MIN_GROWTH if last else MIN_PIECE
@@ -84,6 +83,9 @@ class _Text:
         starts = [each[: bisect_left(each, True, key=self.departs)] for each in self.known]
         return max(filter(None, starts), key=lambda each: each[-1].offset, default=())
 
+    def last_shared(self, ends: list[Cut]) -> int:
+        return max((end.offset for end in ends if not self.departs(end)), default=0)
+
     def last_line_ends(self) -> list[Cut]:
         starts = {_last_lines(self.whole, count) for count in range(LINES_SHARED)}
         return [self.cut(at) for at in sorted({*starts, len(self.whole)}) if at >= MIN_PIECE]
@@ -107,7 +109,7 @@ def _stable_start(text: str, earlier: str) -> int:
 
 
 def can_divide(text: str, offsets: Sequence[int]) -> bool:
-    """Only at line ends, and into no piece of white space alone, which providers refuse."""
+    """Say whether each offset is a line end, and no piece is blank, which providers refuse."""
     for start, end in zip([0, *offsets], [*offsets, len(text)], strict=True):
         at_line_end = end == len(text) or "\n" in text[end - 1 : end + 1]
         blank = text[start : start + 1].isspace() and text[start:end].isspace()
@@ -117,6 +119,7 @@ def can_divide(text: str, offsets: Sequence[int]) -> bool:
 
 
 def common_prefix(one: str, other: str) -> int:
+    """Count the characters that two texts begin with."""
     same, limit = 0, min(len(one), len(other)) if one[:1] == other[:1] else 0
     while same < limit:
         middle = (same + limit + 1) // 2

@@ -10,6 +10,7 @@ from langcache.providers.base import Controls, Dialect, Edit, Json, Written
 
 
 def apply_plan(dialect: Dialect, body: Json, plan: Plan, wanted_ttl: int | None) -> Written:
+    """Copy a body with a plan's markers, layout and cache fields."""
     lookup, given = plan.lookup, dialect.split(body)
     prompt, previous = lookup.prompt, lookup.previous
     assert given

@@ -23,7 +23,10 @@ class Site:
         now, timing, chosen, ttl = 0, None, [], 0
         for gap in (1e9, *gaps):
             now += gap
-            timing = resume(timing, now, TTLS, turns=turns if timing else 0, kept=shared > 0)
+            if timing:
+                timing = resume(timing, now, TTLS, turns=turns, kept=shared > 0)
+            else:
+                timing = ConversationTiming(now, first=True)
             warm = ttl if gap <= ttl and shared else None
             read = shared if warm and (hour_holds or gap <= 300) else 0
             stock_read = shared if gap <= 300 else 0

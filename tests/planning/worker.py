@@ -1,8 +1,5 @@
 """Drives the planner on request bodies, with no model and no provider."""
 
-from langcache.planning.forecast import planned_usage
-from msgspec.structs import replace
-
 from langcache.engine.io import IO, run
 from langcache.engine.parser import Parser
 from langcache.planning.context import CallContext, Origin, Route, Settings
@@ -13,6 +10,7 @@ from langcache.planning.rules import Rules
 from langcache.providers.anthropic import Anthropic
 from langcache.providers.base import Endpoint
 from langcache.replay import claude_rates
+from langcache.simulation.forecasts import planned_usage
 from langcache.state.store import Store
 from langcache.testing import VirtualClock
 
@@ -36,7 +34,7 @@ class Worker:
         body |= {"system": system} if system else {}
         io, now = IO(self.clock, True), self.clock.now()
         prompt = run(self.parser.parse(DIALECT, self.route, Origin(), body, io))
-        called = replace(CallContext(keeps_metadata=True if prompt.turn else None), **context)
+        called = CallContext(**context)
         name = prompt.history.blocks[0].digest[:8]
         return plan_request(prompt, called, self.route, Settings(), self.store, now, name)
 
