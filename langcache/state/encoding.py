@@ -6,6 +6,7 @@ from zlib import crc32
 
 import msgspec
 
+from langcache.planning.shadow import Policy
 from langcache.planning.tables import Table
 from langcache.state.bounded import Held
 
@@ -31,8 +32,9 @@ def decode(table: Table[Any], value: bytes) -> Held | None:
 
 @cache
 def _prefix(table: Table[Any]) -> str:
-    """Fields are stored by position, so a record with other fields must have another name."""
-    return f"{table.name}:{crc32(_fields(table.kind).encode()):08x}:"
+    """Fields and write policies are stored by position, so any others need another name."""
+    shape = _fields(table.kind) + "".join(Policy.__members__)
+    return f"{table.name}:{crc32(shape.encode()):08x}:"
 
 
 def _fields(kind: Any) -> str:
