@@ -50,11 +50,14 @@ class Case(NamedTuple):
     misses: bool = False
     restored: bool = False
     """Each call gets new objects, as from a checkpoint."""
+    chats: bool = False
+    """The history is plain turns of 160 tokens, where it is otherwise tool rounds."""
 
 
 CASES = {
     "handler": Case(),
     **{name: Case(model=name) for name in ("OpenAI", "OpenAI Responses", "Bedrock")},
+    "chat without tools": Case(tools=0, chats=True),
     "stream": Case(streams=True),
     **{f"{name} stream": Case(model=name, streams=True) for name in ("OpenAI", "Bedrock")},
     **{way: Case(way) for way in ("wrap", "install", "node", "graph", "checkpointer")},
@@ -91,7 +94,8 @@ def _node(model, is_async):
 
 def contenders(way: str, cache: LangCache, model, schemas, is_async: bool):
     """The runnable without langcache, the one with it, and the config for that."""
-    bound, compact = model.bind_tools(schemas), Compaction(trigger=10**7, keep=10**4)
+    bound = model.bind_tools(schemas) if schemas else model
+    compact = Compaction(trigger=10**7, keep=10**4)
     node = _node(bound, is_async)
     match way:
         case "handler":
@@ -131,12 +135,16 @@ def tool_round(rng: random.Random) -> list:
     ]
 
 
-def opening(rng: random.Random, system: str, size: int, images: bool) -> list:
+def chat_round(rng: random.Random) -> list:
+    return [AIMessage(prose(rng, 160)), HumanMessage(prose(rng, 160))]
+
+
+def opening(rng: random.Random, system: str, size: int, images: bool, step=tool_round) -> list:
     content = [{"type": "text", "text": question(rng)}]
     for _ in range(4 if images else 0):
         data = base64.b64encode(rng.randbytes(2**20)).decode()
         content.append({"type": "image", "base64": data, "mime_type": "image/png"})
-    rounds = (message for _ in range(size // 2 - 2) for message in tool_round(rng))
+    rounds = (message for _ in range(size // 2 - 2) for message in step(rng))
     return [SystemMessage(system), HumanMessage(content), *rounds]
 
 
@@ -150,6 +158,7 @@ def measure(case: Case, size: int, is_async: bool) -> list[float]:
     rng, loop, cache = random.Random(size), asyncio.new_event_loop(), LangCache(**case.options)
     system, schemas = prose(rng, case.system_tokens), tool_schemas(rng, case.tools, 40)
     model = chat_model(case.model, misses=case.misses)
+    next_round = chat_round if case.chats else tool_round
     plain, cached, config = contenders(case.way, cache, model, schemas, is_async)
 
     def timed(runnable, messages, config, installed: bool) -> float:
@@ -174,7 +183,7 @@ def measure(case: Case, size: int, is_async: bool) -> list[float]:
     calls = max(6, min(90, 6000 // size)) // (3 if case.images else 1)
     without, with_it, first = [], [], []
     while len(with_it) < calls or len(first) < 3:
-        history = new = opening(rng, system, size, case.images)
+        history = new = opening(rng, system, size, case.images, next_round)
         thread = {"configurable": {"thread_id": str(rng.random())}}
         gc.collect(1)
         for step in range(min(calls // 3 + 2, min(10, max(4, int(size * GROWTH / 2))))):
@@ -185,7 +194,7 @@ def measure(case: Case, size: int, is_async: bool) -> list[float]:
             ]
             for runnable, settings, installed, times in sides[:: rng.choice([1, -1])]:
                 times.append(timed(runnable, sent, settings, installed))
-            new = tool_round(rng)
+            new = next_round(rng)
             history = history + new
     loop.close()
     cache.close()
