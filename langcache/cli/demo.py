@@ -22,7 +22,7 @@ def demo(model: str | None) -> None:
 
     from langchain.chat_models import init_chat_model
 
-    from langcache import demo as agent
+    from langcache.cli import demo_agent as agent
     from langcache.ledger.table import as_text, paragraphs
 
     os.environ.pop("LANGCACHE_MODE", None)  # each contender has a mode of its own
