@@ -45,12 +45,15 @@ _APPENDABLE = {
 _UNAVOIDABLE = (Cause.COLD, Cause.BELOW_MINIMUM, Cause.COMPACTED, Cause.PROVIDER_MISS)
 
 
-class Remedies(NamedTuple):
+class UnusedFeatures(NamedTuple):
     """Which of langcache's features would work on a request, and are not yet in use."""
 
     keep_alive: bool = False
     append_only: tuple[Cause, ...] = ()
     """The causes whose change this route could take as an appended update."""
+
+
+Remedies = UnusedFeatures  # the name that the engine still imports
 
 
 class Finding(NamedTuple):
@@ -78,7 +81,7 @@ class Finding(NamedTuple):
 
 def explain(
     finding: Finding,
-    remedies: Remedies,
+    unused: UnusedFeatures,
     rates: Rates | None = None,
     paid: float = 0.0,
     ttls: tuple[int, ...] = (),
@@ -92,14 +95,14 @@ def explain(
     if cause in _UNAVOIDABLE or looks_like == Likeness.OUR_CHOICE or finding.lapsed:
         saved = 0.0
     if cause == Cause.EXPIRED:
-        options = _against_expiry(finding, remedies, rates, ttls)
+        options = _against_expiry(finding, unused, rates, ttls)
         options = {name: cost for name, cost in options.items() if cost < lost or not rates}
         saved = lost - min(options.values(), default=lost)
         fix += f" Consider {' or '.join(options)}." if options else ""
     elif finding.other_source:
         fix += f" The other is sent from {finding.other_source}."
     elif (
-        cause in remedies.append_only
+        cause in unused.append_only
         and finding.in_conversation
         and looks_like in _APPENDABLE.get(cause, ())
     ):
@@ -117,11 +120,11 @@ def explain(
 
 
 def _against_expiry(
-    finding: Finding, remedies: Remedies, rates: Rates | None, ttls: tuple[int, ...]
+    finding: Finding, unused: UnusedFeatures, rates: Rates | None, ttls: tuple[int, ...]
 ) -> dict[str, float]:
     """The settings that would have bridged the pause, with what each costs for a token."""
     options = {}
-    if remedies.keep_alive and rates and finding.ttl:
+    if unused.keep_alive and rates and finding.ttl:
         options["keep_alive=True"] = finding.pause // finding.ttl * rates.read
     if longer := next((ttl for ttl in ttls if ttl > max(finding.pause, finding.ttl)), None):
         premium = rates.write(longer) - rates.write(finding.ttl) if rates else 0.0

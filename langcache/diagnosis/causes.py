@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from langcache.diagnosis.advice import Finding, Remedies, explain
+from langcache.diagnosis.advice import Finding, UnusedFeatures, explain
 from langcache.diagnosis.changes import Change, find_change, place_of
 from langcache.diagnosis.first_request import find_one_off_system, find_repeat
 from langcache.diagnosis.misses import Cause, Likeness, Miss
@@ -30,7 +30,7 @@ _TRANSFER = re.compile(r"transfer|hand_?(off|over)", re.I)
 
 
 def diagnose(
-    plan: Plan, answer: Answer, snapshot: Snapshot, remedies: Callable[[], Remedies]
+    plan: Plan, answer: Answer, snapshot: Snapshot, unused: Callable[[], UnusedFeatures]
 ) -> tuple[Miss | None, list[Update]]:
     """Find why a request read less than it could have, if it did."""
     lookup, rates, usage = plan.lookup, plan.quote.rates, answer.counted
@@ -60,7 +60,7 @@ def diagnose(
     written = tokens if usage.written is None else min(tokens, usage.written)
     paid = rates.prompt_cost(tokens, 0, written, plan.ttl) / tokens
     priced = rates if plan.quote.priced else None
-    miss = explain(finding, remedies(), priced, paid, lookup.route.rules.ttls)
+    miss = explain(finding, unused(), priced, paid, lookup.route.rules.ttls)
     return replace(miss, provider_reason=answer.miss_reason), updates
 
 
@@ -72,7 +72,7 @@ def excerpt_key(conversation: str | None, turn: int | None, place: str | None) -
 def find_edit(lookup: CacheLookup, snapshot: Snapshot) -> Miss | None:
     """What the application changed since the conversation's previous request, if that is known."""
     change = _change(lookup, snapshot, lookup.previous) if lookup.previous else None
-    return explain(Finding(change), Remedies()) if change else None
+    return explain(Finding(change), UnusedFeatures()) if change else None
 
 
 def worth_a_warning(miss: Miss, plan: Plan, input_tokens: int) -> bool:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from langcache.diagnosis.advice import Finding, Remedies, explain
+from langcache.diagnosis.advice import Finding, UnusedFeatures, explain
 from langcache.diagnosis.changes import Change, find_change
 from langcache.diagnosis.misses import Cause, Likeness
 from langcache.diagnosis.repeats import MOST_SAMPLES, overlap, sample_keys
@@ -104,8 +104,10 @@ def test_samples_are_bounded_and_stay_in_the_process():
 )
 def test_append_only_is_advised_only_where_it_applies(change, in_conversation, advised):
     finding = Finding(change, 1000, in_conversation=in_conversation)
-    assert ("append_only" in explain(finding, Remedies(append_only=tuple(Cause))).fix) == advised
-    assert "append_only" not in explain(finding, Remedies()).fix
+    assert (
+        "append_only" in explain(finding, UnusedFeatures(append_only=tuple(Cause))).fix
+    ) == advised
+    assert "append_only" not in explain(finding, UnusedFeatures()).fix
 
 
 def test_instructions_between_a_name_and_a_longer_context_are_fixed():
