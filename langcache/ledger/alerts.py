@@ -11,9 +11,9 @@ from typing import Literal
 from cachetools import LRUCache
 
 from langcache.diagnosis.misses import Cause
+from langcache.ledger.backlog import Backlog
 from langcache.ledger.losses import Losses
 from langcache.ledger.records import Call
-from langcache.ledger.serial import Serial
 from langcache.ledger.table import dollars, printable
 from langcache.ledger.totals import CallTotals
 from langcache.warn_once import WarnOnce, logger
@@ -179,7 +179,7 @@ class Alerts:
         # Each open incident, with the number of sound slices since it last showed.
         self._incidents: LRUCache[tuple[AlertKind, Scope], int] = LRUCache(REMEMBERED)
         self._notices = WarnOnce()
-        self._watcher = Serial(self._watch)
+        self._watcher = Backlog(self._watch)
         self._unsent: deque[Alert] = deque()
 
     def __call__(self, call: Call) -> None:

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from msgspec.structs import replace
 
+from langcache.ledger.backlog import Backlog
 from langcache.ledger.labels import BUILT_IN
 from langcache.ledger.records import Call
 from langcache.ledger.report import Report
-from langcache.ledger.serial import Serial
 from langcache.ledger.totals import Breakdown, CallTotals
 from langcache.planning.usage import Usage
 from langcache.providers.prices import Prices
@@ -50,7 +50,7 @@ class Ledger:
         aging = {"thread": EARLIER_THREADS, "day": EARLIER_DAYS}
         self._breakdown = Breakdown((*BUILT_IN, *labels), KEPT_CELLS, aging)
         self._totals = CallTotals()  # kept as well, so that a budget check need not sum the cells
-        self._counter = Serial(self._count)
+        self._counter = Backlog(self._count)
         self._sinks: dict[str, Sink] = {"adding up a call": self._counter, **sinks}
         self._delivery = _Delivery()
 

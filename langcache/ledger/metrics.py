@@ -16,10 +16,10 @@ from opentelemetry.metrics import (
 )
 
 from langcache.diagnosis.misses import Cause
+from langcache.ledger.backlog import Backlog
 from langcache.ledger.losses import Losses
 from langcache.ledger.records import Call
 from langcache.ledger.report import Comparison, Report
-from langcache.ledger.serial import Serial
 from langcache.ledger.totals import OTHER, CallTotals
 
 # With a series for each cause, these stay under the SDK's limit of 2,000 for an instrument.
@@ -147,7 +147,7 @@ class _Sums:
     """Every series, and the instruments that show them."""
 
     def __init__(self, provider: MeterProvider | None) -> None:
-        self.add = Serial(self._add)
+        self.add = Backlog(self._add)
         self._series: dict[Key, _Series] = {}
         self._spend: dict[str, dict[str, float]] = {}  # by label, then by value
         meter = get_meter("langcache", meter_provider=provider)

@@ -11,7 +11,7 @@ import pytest
 from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 
-from langcache.ledger import serial
+from langcache.ledger import backlog
 from langcache.ledger.alerts import Alerts
 from langcache.ledger.metrics import Metrics
 from tests.ledger.records import new_ledger, warm
@@ -72,7 +72,7 @@ def test_each_thread_finds_its_own_record_in_the_report():
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_thread_that_is_stuck_inside_holds_up_nobody(monkeypatch):
-    monkeypatch.setattr(serial, "READER_PATIENCE_S", 0.01)
+    monkeypatch.setattr(backlog, "READER_PATIENCE_S", 0.01)
     inside, leave = threading.Event(), threading.Event()
 
     class Stuck(str):

@@ -12,7 +12,7 @@ READER_PATIENCE_S = 1.0
 """The lock's holder may be in a finaliser that waits for the reader, so a reader gives up."""
 
 
-class Serial:
+class Backlog:
     """Hands records to a function one at a time.
 
     A record can come from a finaliser, at any allocation and under any lock. So a caller that
