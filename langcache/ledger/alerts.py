@@ -179,11 +179,13 @@ class Alerts:
         # Each open incident, with the number of sound slices since it last showed.
         self._incidents: LRUCache[tuple[AlertKind, Scope], int] = LRUCache(REMEMBERED)
         self._notices = WarnOnce()
-        self._watcher = Backlog(self._watch)
+        self._backlog = Backlog(self._watch)
         self._unsent: deque[Alert] = deque()
 
     def __call__(self, call: Call) -> None:
-        self._watcher(call)
+        self._backlog(call)
+        if call.at >= self._slice_end:  # only the end of a slice can raise an alert
+            self._backlog.drain()
         while self._unsent:  # out here, so that a slow `on_alert` holds up no other record
             with suppress(IndexError):
                 self._send(self._unsent.popleft())

@@ -1,4 +1,4 @@
-"""Mutual exclusion that never makes a model call wait."""
+"""Puts off the adding up of records, so that a model call neither does it nor waits for it."""
 
 import threading
 from collections import deque
@@ -7,31 +7,36 @@ from contextlib import contextmanager
 
 from langcache import forking
 from langcache.ledger.records import Call
+from langcache.warn_once import WarnOnce
 
+BATCH = 64
+"""Records are added up several times faster in a row than one after each model call."""
 READER_PATIENCE_S = 1.0
 """The lock's holder may be in a finaliser that waits for the reader, so a reader gives up."""
 
 
 class Backlog:
-    """Hands records to a function one at a time.
+    """Keeps records until there is a batch or a reader, and hands them to a function in order.
 
     A record can come from a finaliser, at any allocation and under any lock. So a caller that
-    finds the function busy leaves its record in a queue, for whoever is running it.
+    finds the function busy leaves the queue to whoever is running it.
     """
 
     def __init__(self, consume: Callable[[Call], object]) -> None:
-        self._consume = consume
+        self._consume, self._notices = consume, WarnOnce()
+        self._queue: deque[Call] = deque()
         self.after_fork()
         forking.watch(self)
 
     def after_fork(self) -> None:
-        self._queue: deque[Call] = deque()
+        """Replace the lock, whose holder may not exist in the child."""
         self._lock = threading.RLock()
         self._busy = False
 
     def __call__(self, call: Call) -> None:
         self._queue.append(call)
-        self._drain()
+        if len(self._queue) >= BATCH:
+            self.drain()
 
     @contextmanager
     def settled(self) -> Iterator[None]:
@@ -39,14 +44,14 @@ class Backlog:
         lock = self._lock
         held = lock.acquire(timeout=READER_PATIENCE_S)
         try:
-            self._drain()
+            self.drain()
             yield
         finally:
             if held:
                 lock.release()
-            self._drain()
 
-    def _drain(self) -> None:
+    def drain(self) -> None:
+        """Hand over every record now, unless that is already being done."""
         lock = self._lock
         while self._queue and lock.acquire(blocking=False):
             try:
@@ -56,6 +61,8 @@ class Backlog:
                 try:
                     while self._queue:
                         self._consume(self._queue.popleft())
+                except Exception as error:
+                    self._notices.fault("adding up a call", error)
                 finally:
                     self._busy = False
             finally:

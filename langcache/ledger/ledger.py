@@ -50,8 +50,8 @@ class Ledger:
         aging = {"thread": EARLIER_THREADS, "day": EARLIER_DAYS}
         self._breakdown = Breakdown((*BUILT_IN, *labels), KEPT_CELLS, aging)
         self._totals = CallTotals()  # kept as well, so that a budget check need not sum the cells
-        self._counter = Backlog(self._count)
-        self._sinks: dict[str, Sink] = {"adding up a call": self._counter, **sinks}
+        self._backlog = Backlog(self._count)
+        self._sinks: dict[str, Sink] = {"adding up a call": self._backlog, **sinks}
         self._delivery = _Delivery()
 
     def price(self, call: Call, usage: Usage, price_list: str | None = None) -> None:
@@ -92,22 +92,20 @@ class Ledger:
             delivery.busy = True
             try:
                 while delivery.queue:
-                    self._deliver(*delivery.queue.popleft())
+                    call, sinks = delivery.queue.popleft()
+                    for doing, sink in sinks.items():
+                        try:
+                            sink(call)
+                        except Exception as error:
+                            self._notices.fault(doing, error)
             finally:
                 delivery.busy = False
 
     def report(self) -> Report:
-        with self._counter.settled():
+        with self._backlog.settled():
             report = Report(self._calls.copy(), self._breakdown.cells.copy(), self._breakdown.keys)
             report.totals = replace(self._totals)
         return report
-
-    def _deliver(self, call: Call, sinks: Mapping[str, Sink]) -> None:
-        for doing, sink in sinks.items():
-            try:
-                sink(call)
-            except Exception as error:
-                self._notices.fault(doing, error)
 
     def _count(self, call: Call) -> None:
         self._calls.append(call)

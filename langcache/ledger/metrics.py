@@ -1,6 +1,6 @@
 """OpenTelemetry metrics.
 
-A call only adds to sums, which the exporter reads when it collects. That is far cheaper than a
+Records are added to sums, which the exporter reads when it collects. That is far cheaper than a
 dozen synchronous counters, and loses nothing if the meter provider is set late. It also keeps
 OpenTelemetry's locks off the path of a call, which a finaliser can enter at any time.
 """
@@ -147,7 +147,7 @@ class _Sums:
     """Every series, and the instruments that show them."""
 
     def __init__(self, provider: MeterProvider | None) -> None:
-        self.add = Backlog(self._add)
+        self.backlog = Backlog(self._add)
         self._series: dict[Key, _Series] = {}
         self._spend: dict[str, dict[str, float]] = {}  # by label, then by value
         meter = get_meter("langcache", meter_provider=provider)
@@ -183,20 +183,25 @@ class _Sums:
             key = (*key[:2], OTHER, OTHER, OTHER)
         return self._series.get(key) or self._series.setdefault(key, _Series(key))
 
+    def _current(self) -> list[_Series]:
+        self.backlog.drain()
+        return list(self._series.copy().values())
+
     def _observe(
         self, read: Reading, more: dict[str, str], _: CallbackOptions
     ) -> Iterator[Observation]:
-        for series in self._series.copy().values():
+        for series in self._current():
             if (value := read(series)) is not None:
                 yield Observation(value, series.labels | more)
 
     def _compared(self, side: int, _: CallbackOptions) -> Iterator[Observation]:
         """One side of each `Comparison`: both cover the same calls, so their ratio is fair."""
-        for series in self._series.copy().values():
+        for series in self._current():
             for policy, comparison in series.comparisons().items():
                 yield Observation(comparison[side], series.labels | {"langcache.policy": policy})
 
     def _by_label(self, _: CallbackOptions) -> Iterator[Observation]:
+        self.backlog.drain()
         for label, spend in self._spend.copy().items():
             for value, usd in spend.copy().items():
                 yield Observation(usd, {"langcache.label": label, "langcache.label_value": value})
@@ -212,7 +217,7 @@ class _Sums:
 
     def _by_cause(self) -> Iterator[tuple[_Series, Losses | None, dict[str, str]]]:
         """Every cause, seen or not: a rate misses the first rise of a series that starts late."""
-        for series in self._series.copy().values():
+        for series in self._current():
             if series.losses or series.labels["langcache.kind"] == "call":
                 for cause in Cause:
                     labels = {**series.labels, "langcache.cause": str(cause)}
@@ -230,4 +235,4 @@ class Metrics:
         self.destination = _GLOBAL if meter_provider is None else _Sums(meter_provider)
 
     def __call__(self, call: Call) -> None:
-        self.destination.add(call)
+        self.destination.backlog(call)

@@ -14,7 +14,7 @@ from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 from langcache.ledger import backlog
 from langcache.ledger.alerts import Alerts
 from langcache.ledger.metrics import Metrics
-from tests.ledger.records import new_ledger, warm
+from tests.ledger.records import new_ledger, record, warm
 
 
 @pytest.fixture(autouse=True)
@@ -81,7 +81,8 @@ def test_a_thread_that_is_stuck_inside_holds_up_nobody(monkeypatch):
             return 0
 
     ledger = new_ledger()
-    thread = threading.Thread(target=ledger.add, args=[warm(node=Stuck())], daemon=True)
+    ledger.add(warm(node=Stuck()))
+    thread = threading.Thread(target=ledger.report, daemon=True)
     thread.start(), inside.wait()
     ledger.add(warm())
     assert ledger.report().totals.calls == 0
@@ -90,5 +91,17 @@ def test_a_thread_that_is_stuck_inside_holds_up_nobody(monkeypatch):
         ledger.add(warm())
         os._exit(ledger.report().totals.calls)
     leave.set(), thread.join()
-    assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == 1
+    assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == 2  # all but the stuck record
     assert ledger.report().totals.calls == 2
+
+
+def test_unread_records_are_added_up_in_batches_and_a_bad_one_costs_no_other(caplog):
+    seen = []
+    waiting = backlog.Backlog(lambda call: seen.append(1 / call.read_tokens))
+    for call in [record(), *[warm()] * backlog.BATCH]:
+        waiting(call)
+    assert len(seen) == backlog.BATCH - 1
+    with waiting.settled():
+        assert len(seen) == backlog.BATCH
+    assert "ZeroDivisionError" in caplog.text
+    caplog.clear()
