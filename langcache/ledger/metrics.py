@@ -5,21 +5,16 @@ dozen synchronous counters, and loses nothing if the meter provider is set late.
 OpenTelemetry's locks off the path of a call, which a finaliser can enter at any time.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 
-from opentelemetry.metrics import (
-    CallbackOptions,
-    MeterProvider,
-    Observation,
-    get_meter,
-)
+from opentelemetry.metrics import CallbackOptions, MeterProvider, Observation, get_meter
 
 from langcache.diagnosis.misses import Cause
 from langcache.ledger.backlog import Backlog
 from langcache.ledger.losses import Losses
 from langcache.ledger.records import Call
-from langcache.ledger.report import Comparison, Report
+from langcache.ledger.report import Comparison, report_of
 from langcache.ledger.totals import OTHER, CallTotals
 
 # With a series for each cause, these stay under the SDK's limit of 2,000 for an instrument.
@@ -42,6 +37,30 @@ PROVIDER_NAMES = {
     "x-ai": "x_ai",
 }
 
+USAGE = "gen_ai.client.inference.usage"
+# The instruments that show one value of each series: their names, and what `_Series.value` takes.
+TOKENS = (
+    ("input_tokens", "input_tokens", "Input tokens: plain, read and written."),
+    ("output_tokens", "output_tokens", "Output tokens."),
+    ("cache_read.input_tokens", "read_tokens", "Input tokens read from a cache."),
+    ("cache_write.input_tokens", "write_tokens", "Input tokens written to a cache."),
+)
+REQUESTS = (
+    ("requests", "calls", "Attempts, pings included."),
+    ("failures", "failed", "Attempts that failed."),
+    ("unpriced", "unpriced", "Attempts of unknown cost."),
+    ("incomplete", "incomplete", "Attempts whose cost leaves out a fee."),
+    ("switches", "switches", "Switches to this model."),
+    ("compactions", "compactions", "Compactions of a history."),
+)
+DOLLARS = {
+    "cost_usd": "The cost of input and output.",
+    "input_cost_usd": "The cost of input.",
+    "uncached_input_cost_usd": "What the input would have cost without caching.",
+    "saved_usd": "The saving against no caching.",
+    "saved_vs_stock_usd": "The estimated saving against stock caching.",
+}
+
 Key = tuple[str, str | None, str, str, str | None]  # kind, mode, provider, model, node
 
 
@@ -60,87 +79,26 @@ class _Series:
         }
         self.totals = CallTotals()
         self.losses: dict[Cause, Losses] = {}
-        self.reports_reads = self.reports_writes = False
+        self._reported = {"read_tokens": False, "write_tokens": False}
 
     def add(self, call: Call) -> None:
         self.totals.add(call)
-        self.reports_reads |= call.read_tokens is not None
-        self.reports_writes |= call.write_tokens is not None
+        self._reported["read_tokens"] |= call.read_tokens is not None
+        self._reported["write_tokens"] |= call.write_tokens is not None
         if miss := call.miss:
             self.losses.setdefault(miss.cause, Losses(miss)).add(miss)
 
-    def if_priced(self, usd: float) -> float | None:
-        return usd if self.totals.priced else None
+    def value(self, field: str) -> float | None:
+        """One of the totals or of `DOLLARS`, or `None` if no call has made it known."""
+        if field not in DOLLARS:
+            return getattr(self.totals, field) if self._reported.get(field, True) else None
+        if field == "saved_vs_stock_usd":  # a report has none unless every call has an estimate
+            stock = self.comparisons().get("stock")
+            return stock.estimate_usd - stock.paid_usd if stock else None
+        return getattr(report_of(self.totals), field) if self.totals.priced else None
 
     def comparisons(self) -> dict[str, Comparison]:
-        return Report((), {(): self.totals}).comparisons if self.totals.priced else {}
-
-    def saved_vs_stock(self) -> float | None:
-        stock = self.comparisons().get("stock")
-        return stock.estimate_usd - stock.paid_usd if stock else None
-
-
-Reading = Callable[[_Series], float | None]  # `None` leaves an unknown value out
-USAGE = "gen_ai.client.inference.usage"
-COUNTERS: dict[str, tuple[str, str, Reading]] = {
-    f"{USAGE}.input_tokens": (
-        "{token}",
-        "Input tokens: plain, read and written.",
-        lambda s: s.totals.input_tokens,
-    ),
-    f"{USAGE}.output_tokens": ("{token}", "Output tokens.", lambda s: s.totals.output_tokens),
-    f"{USAGE}.cache_read.input_tokens": (
-        "{token}",
-        "Input tokens read from a cache.",
-        lambda s: s.totals.read_tokens if s.reports_reads else None,
-    ),
-    f"{USAGE}.cache_write.input_tokens": (
-        "{token}",
-        "Input tokens written to a cache.",
-        lambda s: s.totals.write_tokens if s.reports_writes else None,
-    ),
-    "langcache.requests": ("{request}", "Attempts, pings included.", lambda s: s.totals.calls),
-    "langcache.failures": ("{request}", "Attempts that failed.", lambda s: s.totals.failed),
-    "langcache.unpriced": ("{request}", "Attempts of unknown cost.", lambda s: s.totals.unpriced),
-    "langcache.incomplete": (
-        "{request}",
-        "Attempts whose cost leaves out a fee.",
-        lambda s: s.totals.incomplete,
-    ),
-    "langcache.switches": ("{request}", "Switches to this model.", lambda s: s.totals.switches),
-    "langcache.compactions": (
-        "{request}",
-        "Compactions of a history.",
-        lambda s: s.totals.compactions,
-    ),
-    "langcache.cost_usd": (
-        "{USD}",
-        "The cost of input and output.",
-        lambda s: s.if_priced(s.totals.cost_usd),
-    ),
-    "langcache.input_cost_usd": (
-        "{USD}",
-        "The cost of input.",
-        lambda s: s.if_priced(s.totals.input_cost_usd),
-    ),
-    "langcache.uncached_input_cost_usd": (
-        "{USD}",
-        "What the input would have cost without caching.",
-        lambda s: s.if_priced(s.totals.uncached_input_cost_usd),
-    ),
-}
-SAVINGS: dict[str, tuple[str, str, Reading]] = {  # these can fall
-    "langcache.saved_usd": (
-        "{USD}",
-        "The saving against no caching.",
-        lambda s: s.if_priced(s.totals.uncached_input_cost_usd - s.totals.input_cost_usd),
-    ),
-    "langcache.saved_vs_stock_usd": (
-        "{USD}",
-        "The estimated saving against stock caching.",
-        _Series.saved_vs_stock,
-    ),
-}
+        return report_of(self.totals).comparisons if self.totals.priced else {}
 
 
 class _Sums:
@@ -152,19 +110,23 @@ class _Sums:
         self._spend: dict[str, dict[str, float]] = {}  # by label, then by value
         meter = get_meter("langcache", meter_provider=provider)
         counter, up_down = meter.create_observable_counter, meter.create_observable_up_down_counter
-        for create, instruments in (counter, COUNTERS), (up_down, SAVINGS):
-            for name, (unit, description, read) in instruments.items():
-                # Not every provider counts by modality, and records keep only the sum.
-                more = {"gen_ai.token.modality": "unknown"} if name.startswith(USAGE) else {}
-                create(name, [partial(self._observe, read, more)], unit, description)
-        for name, observe, unit, description in (
+        # Not every provider counts by modality, and records keep only the sum.
+        modality = {"gen_ai.token.modality": "unknown"}
+        for name, field, about in TOKENS:
+            counter(f"{USAGE}.{name}", [partial(self._observe, field, modality)], "{token}", about)
+        for name, field, about in REQUESTS:
+            counter(f"langcache.{name}", [partial(self._observe, field, {})], "{request}", about)
+        for name, about in DOLLARS.items():
+            create = up_down if name.startswith("saved") else counter  # a saving can fall
+            create(f"langcache.{name}", [partial(self._observe, name, {})], "{USD}", about)
+        for name, observe, unit, about in (
             ("misses", self._misses, "{request}", "Cache misses."),
             ("lost_usd", self._lost, "{USD}", "The extra cost of cache misses."),
             ("compared_usd", partial(self._compared, 0), "{USD}", "Input paid, where estimated."),
             ("forecast_usd", partial(self._compared, 1), "{USD}", "Estimated input, by policy."),
             ("label_cost_usd", self._by_label, "{USD}", "The cost by agent and by each label."),
         ):
-            counter(f"langcache.{name}", [observe], unit, description)
+            counter(f"langcache.{name}", [observe], unit, about)
 
     def _add(self, call: Call) -> None:
         key = call.kind, call.mode, call.provider, call.model, call.node
@@ -188,10 +150,10 @@ class _Sums:
         return list(self._series.copy().values())
 
     def _observe(
-        self, read: Reading, more: dict[str, str], _: CallbackOptions
+        self, field: str, more: dict[str, str], _: CallbackOptions
     ) -> Iterator[Observation]:
         for series in self._current():
-            if (value := read(series)) is not None:
+            if (value := series.value(field)) is not None:
                 yield Observation(value, series.labels | more)
 
     def _compared(self, side: int, _: CallbackOptions) -> Iterator[Observation]:

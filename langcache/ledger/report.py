@@ -193,6 +193,11 @@ class Report:
         return self.keys.index(key)
 
 
+def report_of(totals: CallTotals) -> Report:
+    """Make a report of sums alone, with no records or keys."""
+    return Report((), {(): totals})
+
+
 def decision(report: Report) -> str:
     """What was paid, what else the input could have cost, and what to change."""
     parts = [as_text(DECISION_COLUMNS, decision_rows(report))]

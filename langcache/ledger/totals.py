@@ -53,13 +53,12 @@ class CallTotals(Struct, gc=False):
         self.calls += 1
         if call.error is not None:  # each failed attempt at a call repeats the flags below
             self.failed += 1
-        elif call.repinned or call.switched_from is not None:
+        else:
             self.switches += call.switched_from is not None
             self.compactions += call.repinned
         self.repaired += call.repaired is not None
-        if call.assumed or call.incomplete:
-            self.assumed += call.assumed
-            self.incomplete += bool(call.incomplete)
+        self.assumed += call.assumed
+        self.incomplete += bool(call.incomplete)
         tokens = call.input_tokens or 0
         wanted = tokens if call.kind in ("call", "summary") else 0
         self.input_tokens += tokens

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from langcache.ledger.report import Report
+from langcache.ledger.report import report_of
 from langcache.simulation.baselines import fixed_cost, separate_heads
 from langcache.simulation.files import Recording
 from langcache.simulation.pricing import at_list_prices
@@ -32,7 +32,7 @@ def costs_of(recording: Recording, totals: Totals, *, repriced: bool) -> Costs:
     }
     if not recording.logs:
         return Costs(costs, totals.keep_alive.pings, [])
-    report = Report([], {(): recording.billed})
+    report = report_of(recording.billed)
     stock, optimize, append_only = map(report.forecast.get, ("stock", "optimize", "append_only"))
     as_billed = not repriced and all(each.logged for each in recording.conversations)
     notes: list[str] = []

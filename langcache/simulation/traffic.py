@@ -1,6 +1,7 @@
 """Traffic to replay: when each request came and how much of the one before it repeated."""
 
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from math import inf
 
 from msgspec import Struct
@@ -48,16 +49,10 @@ class Conversation(Struct, frozen=True):
 
     def steps(self) -> Iterator[tuple[Request, float, int]]:
         """Each request, the seconds until the next, and how many tokens that one reuses."""
-        for index, request in enumerate(self.requests, 1):
-            if index == len(self.requests):
-                yield request, inf, 0
-            else:
-                after = self.requests[index]
-                yield (
-                    request,
-                    after.at - request.at,
-                    min(after.shared, after.tokens, request.tokens),
-                )
+        for request, after in pairwise(self.requests):
+            yield request, after.at - request.at, min(after.shared, after.tokens, request.tokens)
+        if self.requests:
+            yield self.requests[-1], inf, 0
 
 
 def claude_rates(read: float) -> Rates:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from langcache.ledger.records import Call
@@ -39,7 +39,7 @@ class Chart:
     columns: list[Column]
     levels: list[tuple[float, str]]
     ticks: list[tuple[int, str]]
-    height: int = field(default=HEIGHT, init=False)
+    height: int = HEIGHT
 
     @property
     def slot(self) -> float:

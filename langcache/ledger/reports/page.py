@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from langcache.ledger import table
-from langcache.ledger.report import COLUMNS, SAVINGS_TITLE, Report, decision_rows, notes
+from langcache.ledger.report import COLUMNS, SAVINGS_TITLE, Report, decision_rows, notes, report_of
 from langcache.ledger.reports import charts, text
-from langcache.ledger.reports.summary import LogSummary, ThreadSummary, report_of
+from langcache.ledger.reports.summary import LogSummary, ThreadSummary
 from langcache.planning.rules import DAY
 
 

@@ -10,7 +10,7 @@ from operator import attrgetter, itemgetter
 from langcache.ledger.labels import BUILT_IN, Cell
 from langcache.ledger.losses import Misses
 from langcache.ledger.records import Call
-from langcache.ledger.report import Report
+from langcache.ledger.report import Report, report_of
 from langcache.ledger.totals import Breakdown, CallTotals
 
 KEYS = ("model", "provider", "node", "kind", "agent", "mode")
@@ -22,10 +22,6 @@ PERIODS_S = (1, 5, 15, 30, 60, 300, 900, 1800, 3600, 10_800, 21_600, 43_200, 86_
 RANKED_CONVERSATIONS = 50_000
 """Bounds memory for a log with a thread for each request. Beyond it the cheaper half goes."""
 SHOWN_TURNS = 300
-
-
-def report_of(totals: CallTotals) -> Report:
-    return Report((), {(): totals})
 
 
 class Timeline:

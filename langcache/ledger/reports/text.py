@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 from langcache.diagnosis.misses import Cause
 from langcache.ledger import table
 from langcache.ledger.losses import Losses
-from langcache.ledger.report import COLUMNS, Report, decision, figures, model_rows, notes
+from langcache.ledger.report import COLUMNS, Report, decision, figures, model_rows, notes, report_of
 from langcache.ledger.reports.files import LogFile
-from langcache.ledger.reports.summary import KEYS, LogSummary, report_of
+from langcache.ledger.reports.summary import KEYS, LogSummary
 from langcache.ledger.table import Row, as_text, dollars, percent, printable
 from langcache.ledger.totals import CallTotals
 
