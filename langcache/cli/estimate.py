@@ -90,7 +90,7 @@ def estimate(
 
 def _lines(shape: "SteadyConversation", rows: "Sequence[Estimate]") -> Iterator[str]:
     from langcache.ledger.reports.text import count
-    from langcache.ledger.table import as_text, label
+    from langcache.ledger.table import as_text, printable
 
     growth = f" and growing by {shape.growth_tokens:,}" if shape.growth_tokens else ""
     yield (
@@ -102,7 +102,7 @@ def _lines(shape: "SteadyConversation", rows: "Sequence[Estimate]") -> Iterator[
         yield "~ The provider promises neither this lifetime nor a hit; hits are assumed."
     for model, least in {row.model: row.min_tokens for row in rows}.items():
         if shape.prefix_tokens < least:
-            yield f"{label(model)} caches nothing under {least:,} tokens."
+            yield f"{printable(model)} caches nothing under {least:,} tokens."
     if shape.turns > 1 and any(shape.pause_s >= row.ttl_s for row in rows):
         yield "Where the pause is as long as the ttl, every turn is cold."
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from langcache.cli.paths import FILE, distinct
+from langcache.cli.paths import FILE, distinct, explaining_bad_files, progress
 
 if TYPE_CHECKING:
     from langcache.simulation.costs import Costs
@@ -29,9 +29,6 @@ def replay(
     files: Sequence[Path], model: str | None, read_price: float | None, as_json: bool
 ) -> None:
     """Simulate the input bill of call logs or timing traces, with and without keep-alive."""
-    from rich.console import Console
-    from rich.progress import Progress
-
     from langcache.simulation import totals
     from langcache.simulation.costs import costs_of
 
@@ -42,10 +39,8 @@ def replay(
     recording = _read(files)
     priced = _price(recording, model, read_price)
     requests = sum(len(each.requests) for each in priced.conversations)
-    console = Console(stderr=True)
-    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
-        task = progress.add_task("Replaying", total=requests * totals.PASSES)
-        result = totals.replay(priced.conversations, lambda done: progress.advance(task, done))
+    with progress("Replaying", requests * totals.PASSES) as advance:
+        result = totals.replay(priced.conversations, advance)
     costs = costs_of(recording, result, repriced=bool(model) or priced.read_price is not None)
     (_print_json if as_json else _print_table)(costs, priced, requests)
     for note in costs.notes:
@@ -53,17 +48,14 @@ def replay(
 
 
 def _read(files: Sequence[Path]) -> "Recording":
-    from langcache.ledger.reports.files import LogError
     from langcache.ledger.reports.text import skipped
-    from langcache.ledger.table import label
+    from langcache.ledger.table import printable
     from langcache.simulation.files import read_recording
 
-    try:
+    with explaining_bad_files():
         recording = read_recording(*distinct(files))
-    except LogError as error:
-        raise click.ClickException(label(str(error)).plain) from None
     for warning in skipped(recording.logs):
-        click.echo(label(warning).plain, err=True)
+        click.echo(printable(warning), err=True)
     if not recording.conversations:
         raise click.ClickException("There are no requests to replay.")
     return recording

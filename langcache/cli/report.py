@@ -4,24 +4,21 @@ import json
 import math
 import re
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
-from langcache.cli.paths import FILE, distinct
+from langcache.cli.paths import FILE, distinct, explaining_bad_files, progress
 
 if TYPE_CHECKING:
     from langcache.ledger.records import Call
-    from langcache.ledger.reports.files import LogFile
+    from langcache.ledger.reports.summary import LogSummary
 
 SHOWN_CONVERSATIONS = 5
 UNITS_S = {"m": 60, "h": 3600, "d": 86_400, "w": 604_800}
-
-Advance = Callable[[int], object]
 
 
 def moment(text: str) -> float:
@@ -72,7 +69,6 @@ def report(
     thread: str | None,
 ) -> None:
     """Show what was paid, what else it could have cost, and who spent it."""
-    from langcache.ledger.labels import BUILT_IN
     from langcache.ledger.reports import text
     from langcache.ledger.reports.files import LogFile, read_all
     from langcache.ledger.reports.summary import LogSummary, read_conversations
@@ -80,29 +76,21 @@ def report(
 
     if as_csv and (as_json or before):
         raise click.UsageError("--csv goes with neither --json nor --before.")
-    if since is not None and until is not None and until <= since:
-        raise click.UsageError("--until must be after --since. To include a day, give the next.")
+    _check_period(since, until)
     if html:
         _check_page(html, logs)
     files, earlier_files = (list(map(LogFile, distinct(paths))) for paths in (logs, before))
-    again = [LogFile(file.path) for file in files] if html else []
-    with _reading([*files, *earlier_files, *again]) as advance:
+    again = list(map(LogFile, distinct(logs))) if html else []
+    size = sum(file.path.stat().st_size for file in (*files, *earlier_files, *again))
+    with progress("Reading", size or None) as advance, explaining_bad_files():
         calls = _chosen(read_all(files, advance), thread, since, until)
         summary = LogSummary(calls, list(dict.fromkeys(by)), detailed=as_json or bool(html))
-        if not summary.report.totals.calls:
-            wanted = [f"the thread {thread!r}"] * (thread is not None)
-            wanted += ["that period"] * ((since, until) != (None, None))
-            raise click.ClickException(f"No call in the log belongs to {' in '.join(wanted)}.")
+        _check_not_empty(summary, thread, in_period=(since, until) != (None, None))
         earlier = LogSummary(read_all(earlier_files, advance)) if before else None
-        costliest = summary.costliest(SHOWN_CONVERSATIONS) if html else []
+        costliest = summary.costliest(SHOWN_CONVERSATIONS if html else 0)
         calls = _chosen(read_all(again, advance), thread, since, until)
         conversations = read_conversations(calls, costliest) if costliest else []
-    for key in by:
-        if summary.lacks(key):
-            raise click.ClickException(
-                f"No call has the label {key!r}. Name it in LangCache(labels=[...]) or in "
-                f"`langcache run --label`, or group by one of {', '.join(BUILT_IN)}."
-            )
+    _check_labels(summary)
     warnings = list(text.skipped([*files, *earlier_files]))
     if as_csv:
         click.echo(text.for_csv(summary), nl=False)
@@ -130,22 +118,25 @@ def _chosen(
     return calls
 
 
-@contextmanager
-def _reading(files: "Sequence[LogFile]") -> Iterator[Advance]:
-    from rich.console import Console
-    from rich.progress import Progress
+def _check_period(since: float | None, until: float | None) -> None:
+    if since is not None and until is not None and until <= since:
+        raise click.UsageError("--until must be after --since. To include a day, give the next.")
 
-    from langcache.ledger.reports.files import LogError
-    from langcache.ledger.table import printable
 
-    console = Console(stderr=True)
-    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
-        size = sum(file.path.stat().st_size for file in files)
-        task = progress.add_task("Reading", total=size or None)
-        try:
-            yield lambda done: progress.advance(task, done)
-        except LogError as error:
-            raise click.ClickException(printable(str(error))) from None
+def _check_not_empty(summary: "LogSummary", thread: str | None, *, in_period: bool) -> None:
+    if not summary.report.totals.calls:
+        wanted = [f"the thread {thread!r}"] * (thread is not None) + ["that period"] * in_period
+        raise click.ClickException(f"No call in the log belongs to {' in '.join(wanted)}.")
+
+
+def _check_labels(summary: "LogSummary") -> None:
+    from langcache.ledger.labels import BUILT_IN
+
+    for key in filter(summary.lacks, summary.by):
+        raise click.ClickException(
+            f"No call has the label {key!r}. Name it in LangCache(labels=[...]) or in "
+            f"`langcache run --label`, or group by one of {', '.join(BUILT_IN)}."
+        )
 
 
 def _check_page(page: Path, logs: Sequence[Path]) -> None:

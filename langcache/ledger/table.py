@@ -23,11 +23,11 @@ def as_text(columns: Sequence[str], rows: Iterable[Row], names: int = 1, width: 
     """A table whose first columns name the row, and whose others are figures."""
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1))
     for name in columns[:names]:
-        table.add_column(label(name), overflow="fold")
+        table.add_column(_cell(name), overflow="fold")
     for name in columns[names:]:
         table.add_column(name, justify="right", no_wrap=True)
     for row in rows:
-        table.add_row(*map(label, row))
+        table.add_row(*map(_cell, row))
     return _laid_out(table, width)
 
 
@@ -37,12 +37,12 @@ def listing(title: str, items: Iterable[Sequence[str]]) -> str:
     table.add_column(justify="right", no_wrap=True, min_width=10)
     table.add_column(overflow="fold")
     for item in items:
-        table.add_row(*map(label, item))
+        table.add_row(*map(_cell, item))
     return f"{title}\n{_laid_out(table)}"
 
 
 def paragraphs(texts: Iterable[str]) -> str:
-    return _laid_out(Text("\n").join(map(label, texts)))
+    return _laid_out(Text("\n").join(map(_cell, texts)))
 
 
 def _laid_out(content: RenderableType, width: int = WIDTH) -> str:
@@ -61,8 +61,8 @@ def printable(name: str | None) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in name)
 
 
-def label(name: str | None) -> Text:
-    """The same, and safe from rich's markup."""
+def _cell(name: str | None) -> Text:
+    """Printable text, in which rich looks for no markup."""
     return Text(printable(name))
 
 
