@@ -12,7 +12,7 @@ from langcache.compaction import policy, view
 from langcache.compaction.errors import subject_of_refusal
 from langcache.compaction.history import ENTRY_BYTES, History
 from langcache.compaction.settings import Compaction
-from langcache.compaction.sizes import Sizes, estimate, is_result, scale_of, total
+from langcache.compaction.sizes import Sizes, is_result, scale_of
 from langcache.compaction.summary import Summary
 from langcache.engine.engine import Engine
 from langcache.engine.requests import profile_of
@@ -20,6 +20,7 @@ from langcache.engine.stages import ModelCall, Next
 from langcache.planning.context import Quote
 from langcache.planning.hashing import encode
 from langcache.planning.prompt import CHARS_PER_TOKEN
+from langcache.providers.message_tokens import estimate, total
 from langcache.providers.signed_thinking import requires_thinking
 from langcache.repair.history import chains_responses, unchained
 

@@ -3,83 +3,23 @@
 from bisect import bisect_right
 from collections.abc import Sequence
 from functools import cached_property
-from itertools import accumulate, chain, compress, filterfalse, pairwise, repeat
-from operator import itemgetter, not_
-from typing import Any
+from itertools import accumulate, pairwise
 
 from langchain_core.messages import BaseMessage
 
 from langcache.compaction.view import CLEARED, QUESTIONS, RESULTS, clearable
-from langcache.planning.hashing import encode
 from langcache.planning.prompt import CHARS_PER_TOKEN
-from langcache.providers.base import MEDIA_TOKENS
-from langcache.providers.reply_formats import THINKING
+from langcache.providers.message_tokens import estimate, total
 from langcache.records.replies import REPLIES
 
-MEDIA = frozenset({"image", "image_url", "file", "document", "audio", "input_audio", "video"})
-CALLS = frozenset({"tool_use", "tool_call", "function_call"})
 STEPS_RECALLED = 8
 """The latest calls whose growth predicts the next one's."""
-FEW = 6
-"""Messages, which are quicker to size one by one."""
 SCALE_PRIOR = 500
 """Tokens. What a provider adds to a short prompt says nothing of how it counts text."""
-
-_content, _name, _args = itemgetter("content"), itemgetter("name"), itemgetter("args")
-
-
-def estimate(message: BaseMessage) -> float:
-    fields = vars(message)
-    size = _length(text) if isinstance(text := fields["content"], str) else _blocks_length(fields)
-    for call in fields.get("tool_calls") or ():
-        size += len(call["name"]) + len(encode(call["args"]))
-    return size / CHARS_PER_TOKEN
-
-
-def total(messages: Sequence[BaseMessage]) -> float:
-    """The sum of their estimates, with no Python step for a message of plain text."""
-    if len(messages) <= FEW:
-        return sum(map(estimate, messages))
-    fields = list(map(vars, messages))
-    contents = list(map(_content, fields))
-    is_text = list(map(isinstance, contents, repeat(str)))
-    texts = list(compress(contents, is_text))
-    size = sum(map(len, texts))
-    size += sum(_length(text) - len(text) for text in filterfalse(str.isascii, texts))
-    if len(texts) < len(contents):
-        size += sum(map(_blocks_length, compress(fields, map(not_, is_text))))
-    calls: list[Any] = list(filter(None, map(dict.get, fields, repeat("tool_calls"))))
-    if calls := list(chain.from_iterable(calls)):
-        punctuation = len(calls) + 1
-        size += sum(map(len, map(_name, calls))) + len(encode([*map(_args, calls)])) - punctuation
-    return size / CHARS_PER_TOKEN
 
 
 def scale_of(tokens: float, estimated: float) -> float:
     return (tokens + SCALE_PRIOR) / (estimated + SCALE_PRIOR)
-
-
-def _length(text: str) -> int:
-    return len(text) if text.isascii() else len(text.encode(errors="replace"))
-
-
-def _blocks_length(fields: dict[str, Any]) -> int:
-    return sum(map(_block_length, fields["content"], repeat(bool(fields.get("tool_calls")))))
-
-
-def _block_length(block: Any, has_calls: bool) -> int:
-    if isinstance(block, str):
-        return _length(block)
-    kind = block.get("type")
-    if isinstance(text := block.get("text"), str):
-        return _length(text)
-    if has_calls and kind in CALLS:
-        return 0
-    if kind in THINKING:
-        return len(str(block.get("thinking") or block.get("reasoning") or ""))
-    if kind in MEDIA and (block.get("source") or {}).get("type") != "text":
-        return MEDIA_TOKENS * CHARS_PER_TOKEN
-    return len(encode(block))
 
 
 class Sizes:

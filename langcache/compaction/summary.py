@@ -11,7 +11,6 @@ from msgspec.structs import replace
 from langcache.compaction.errors import NoSummaryError, is_about_the_request
 from langcache.compaction.history import split
 from langcache.compaction.policy import flaw_in_summary
-from langcache.compaction.sizes import total
 from langcache.compaction.transcript import QuotedHistory
 from langcache.engine.requests import profile_of
 from langcache.engine.stages import ModelCall, Next
@@ -20,6 +19,7 @@ from langcache.ledger.records import Call
 from langcache.planning.context import Quote
 from langcache.providers.attachments import Attachment
 from langcache.providers.base import without
+from langcache.providers.message_tokens import total
 from langcache.providers.output_limits import limit_of, with_limit
 from langcache.providers.reply_formats import TextField, allows_text, ending, text_field
 from langcache.warn_once import WarnOnce

@@ -8,9 +8,9 @@ from typing import Any
 
 from langchain_core.messages import BaseMessage
 
-from langcache.compaction.sizes import CALLS
 from langcache.providers.attachments import Attachment, attachment_in
 from langcache.providers.base import MARKER_KEYS, Json
+from langcache.providers.message_tokens import CALLS
 from langcache.providers.reply_formats import THINKING
 
 BOOKKEEPING = frozenset({*MARKER_KEYS, "cachePoint", "index", "signature", "encrypted_index", "id"})

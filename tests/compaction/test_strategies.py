@@ -8,8 +8,8 @@ from langchain_core.language_models import GenericFakeChatModel
 from langchain_core.messages import AIMessage, HumanMessage, ToolMessage, convert_to_messages
 
 from langcache import Compaction, LangCache
-from langcache.compaction.sizes import estimate, total
 from langcache.compaction.view import CLEARED
+from langcache.providers.message_tokens import estimate, total
 from langcache.testing import FakeProvider, Reply
 from tests import needs
 from tests.compaction.helpers import (
