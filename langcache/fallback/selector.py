@@ -4,7 +4,6 @@ import os
 from collections.abc import Sequence
 from functools import cached_property
 
-from langchain_core.messages import BaseMessage
 from msgspec.structs import replace
 
 from langcache.engine.engine import Engine
@@ -18,10 +17,10 @@ from langcache.fallback.policy.route_selection import STAYS, RouteCandidate, Sit
 from langcache.fallback.policy.switching import Pace
 from langcache.fallback.routes import BOUND, FallbackRoute, raising_to_caller
 from langcache.planning.context import Quote
-from langcache.planning.prompt import CHARS_PER_TOKEN
 from langcache.planning.tables import Key
 from langcache.providers.base import CannotWarmError, Json
 from langcache.providers.capabilities import CERTAIN, NEEDS, needs_of, sdk_patience
+from langcache.providers.message_tokens import total
 from langcache.repair.history import STAMP, replies_in
 
 STAY = "langcache_stay"
@@ -91,7 +90,7 @@ class RouteSelector:
         if self.current:
             return self.current == first.name
         window = first.profile.get("max_input_tokens")
-        return not window or self._text_tokens <= window
+        return not window or self._message_tokens <= window
 
     async def situation(self) -> Situation:
         engine, context, stay = self._engine, self.call.context, self._stay
@@ -117,7 +116,7 @@ class RouteSelector:
             limits=self._options.limits,
             by_cost=self._by_cost,
             current=self.current,
-            tokens=min(quoted) if quoted else self._text_tokens,
+            tokens=min(quoted) if quoted else self._message_tokens,
             rewritten=self._rewritten,
             compacted=context.compacted,
             for_summary=context.kind == "summary",
@@ -193,11 +192,11 @@ class RouteSelector:
         """Tells a history that has grown from one that was rewritten."""
         messages = self.call.messages
         opening = messages[: 2 if messages and messages[0].type == "system" else 1]
-        return self._engine.digest(ascii([_text(message)[:1024] for message in opening]).encode())
+        return self._engine.digest(ascii([message.text[:1024] for message in opening]).encode())
 
     @cached_property
-    def _text_tokens(self) -> int:
-        return sum(map(len, map(_text, self.call.messages))) // CHARS_PER_TOKEN
+    def _message_tokens(self) -> int:
+        return int(total(self.call.messages))
 
 
 def selected_route(wanted: object, routes: Sequence[FallbackRoute]) -> FallbackRoute | None:
@@ -215,7 +214,3 @@ def selected_route(wanted: object, routes: Sequence[FallbackRoute]) -> FallbackR
         f"route: {', '.join(route.name for route in routes)}."
     )
     raise for_caller(error)
-
-
-def _text(message: BaseMessage) -> str:
-    return content if isinstance(content := message.content, str) else message.text
