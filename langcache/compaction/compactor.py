@@ -9,7 +9,7 @@ from langcache.compaction import policy
 from langcache.compaction.call import CompactedCall, CutPoint
 from langcache.compaction.errors import CompactionError, describe, overflowed, subject_of_refusal
 from langcache.compaction.history import ENTRY_BYTES, footprint
-from langcache.compaction.record import COUNT, RECORD, PromptCount, digest
+from langcache.compaction.record import PromptCount, digest
 from langcache.compaction.summarizing import summarize
 from langcache.compaction.summary import SummaryClient
 from langcache.engine.io import run
@@ -17,6 +17,7 @@ from langcache.engine.keep_alive import Offer
 from langcache.engine.stages import ModelCall, Next, Response, for_caller
 from langcache.errors import AllRoutesFailedError
 from langcache.ledger.records import Call
+from langcache.records.stamps import COMPACTION, PROMPT
 
 SUMMARIES, GUESSES = "failed summaries", "refusals that were no overflow"
 """Two kinds of failure, each of which is retried ever less often."""
@@ -76,7 +77,7 @@ class Compactor:
         compacted, keep_alive = self._compacted, self._engine.keep_alive
         after, history, stamp = response.after, compacted.history, dict[str, Any]()
         if pending := history.pending:
-            stamp[RECORD], pending.sent = history.stored_record(), True
+            stamp[COMPACTION], pending.sent = history.stored_record(), True
             if pending.avoided_usd and keep_alive:
                 keep_alive.credit(pending.avoided_usd)
                 pending.avoided_usd = 0.0
@@ -93,7 +94,7 @@ class Compactor:
                 warm_until=until,
                 system=history.system_hash,
             )
-            stamp[COUNT] = msgspec.to_builtins(count)
+            stamp[PROMPT] = msgspec.to_builtins(count)
             compacted.calibrate(tokens)
         if stamp:
             response.stamp(stamp)

@@ -2,27 +2,20 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import compress, count, repeat
-from operator import attrgetter, contains
+from itertools import compress, repeat
+from operator import attrgetter
 
 from langchain_core.messages import BaseMessage, SystemMessage
 from msgspec.structs import asdict, replace
 
-from langcache.compaction.record import (
-    COUNT,
-    RECORD,
-    UNTOUCHED,
-    CompactionRecord,
-    PromptCount,
-    digests,
-    read,
-)
+from langcache.compaction.record import UNTOUCHED, CompactionRecord, PromptCount, digests, read
 from langcache.engine.engine import Engine
 from langcache.planning.hashing import encode
 from langcache.providers.signed_thinking import author, binds_thinking
 from langcache.providers.strip_markers import plain_content
 from langcache.records.replies import REPLIES
 from langcache.records.sealing import Sealer
+from langcache.records.stamps import COMPACTION, PROMPT, carriers
 
 PURPOSE = b"langcache compaction, format 2"
 ENTRY_BYTES = 1000
@@ -31,7 +24,7 @@ LENGTHS_KEPT = 64
 """Bounds the search for a pending record among conversations that open alike."""
 UNSTEADY = 3
 """So many records that no longer match are a pattern, and not one edit."""
-_content, _metadata = attrgetter("content"), attrgetter("response_metadata")
+_content = attrgetter("content")
 
 
 def split(messages: Sequence[BaseMessage]) -> tuple[list[BaseMessage], list[BaseMessage]]:
@@ -88,8 +81,10 @@ class History:
 
     def system_varies(self) -> bool:
         """Whether this history has lately been sent under another system prompt."""
-        kept = (self.messages[i] for i in self._carriers(COUNT) if i >= self.record.dropped)
-        counts = (read(message, COUNT, PromptCount) for message in kept)
+        kept = (
+            self.messages[i] for i in carriers(self.messages, PROMPT) if i >= self.record.dropped
+        )
+        counts = (read(message, PROMPT, PromptCount) for message in kept)
         hashes = {count.system for count in counts if count} - {None, self.system_hash}
         return self._saw_other_system or bool(hashes)
 
@@ -105,7 +100,7 @@ class History:
     def adopt_newer(self) -> bool:
         """Take up a compaction that a parallel call has made since this one began, if any has."""
         record, pending = self.record, self.pending
-        self._adopt_pending(max(self._carriers(RECORD), default=-1))
+        self._adopt_pending(max(carriers(self.messages, COMPACTION), default=-1))
         if self.record.dropped <= record.dropped:
             self.record, self.pending = record, pending
         return self.record is not record
@@ -119,7 +114,7 @@ class History:
         """Of the prompt before the latest reply, if this view extends it."""
         if self.pending or self.last_reply < self.record.dropped:
             return None
-        found = read(self.messages[self.last_reply], COUNT, PromptCount)
+        found = read(self.messages[self.last_reply], PROMPT, PromptCount)
         # That prompt may have ended in a note or two that the thread does not keep.
         return found if found and 0 <= found.messages - self.last_reply <= 2 else None
 
@@ -147,20 +142,19 @@ class History:
         return self._scope, "lengths", *(hash(message.text) for message in self.messages[:1])
 
     def _resolve(self) -> None:
-        carriers = self._carriers(RECORD)
-        if self._adopt_pending(carriers[-1] if carriers else -1) or not carriers:
+        stamped = carriers(self.messages, COMPACTION)
+        if self._adopt_pending(stamped[-1] if stamped else -1) or not stamped:
             return
-        if self._adopt_stored(carriers[-1:]):
+        if self._adopt_stored(stamped[-1:]):
             return
         # The history was edited. Replies since were written to a view that is gone.
-        self.unsteady = not self._adopt_stored(carriers[:-1]) and len(carriers) >= UNSTEADY
+        self.unsteady = not self._adopt_stored(stamped[:-1]) and len(stamped) >= UNSTEADY
         self.change()
 
-    def _carriers(self, key: str) -> list[int]:
-        return list(compress(count(), map(contains, map(_metadata, self.messages), repeat(key))))
-
-    def _adopt_stored(self, carriers: Sequence[int]) -> bool:
-        records = [r for i in carriers if (r := read(self.messages[i], RECORD, CompactionRecord))]
+    def _adopt_stored(self, stamped: Sequence[int]) -> bool:
+        records = [
+            r for i in stamped if (r := read(self.messages[i], COMPACTION, CompactionRecord))
+        ]
         hashes = digests(self.messages, [record.covers for record in records])
         for record in reversed(records):
             opened = self._open(record, hashes.get(record.covers))
@@ -188,7 +182,7 @@ class History:
         known = self._texts.get(self._index_key()) or ()
         if not (known := [(length, seen) for length, seen in known if seen > last_carrier]):
             return False
-        counted = max(self._carriers(COUNT), default=-1)
+        counted = max(carriers(self.messages, PROMPT), default=-1)
         lengths = [length for length, seen in known if seen > counted]
         for hashed in reversed(digests(self.messages, lengths).values()):
             pending = self._texts.get((self._scope, hashed))

@@ -10,9 +10,6 @@ import msgspec
 from langchain_core.messages import BaseMessage
 from xxhash import xxh3_128
 
-RECORD = "langcache_compaction"
-COUNT = "langcache_prompt"
-
 T = TypeVar("T")
 Index = Annotated[int, msgspec.Meta(ge=0)]
 _sorted_lines = msgspec.json.Encoder(enc_hook=str, order="sorted").encode_lines

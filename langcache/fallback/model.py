@@ -49,7 +49,7 @@ from langcache.hooks.sdk_patches.common import account_of, address_of
 from langcache.providers.base import Json, without
 from langcache.providers.copies import copy_of
 from langcache.providers.model_classes import family_of
-from langcache.repair.history import STAMP
+from langcache.records.stamps import ROUTE
 
 Messages = list[BaseMessage]
 Model = str | Runnable[LanguageModelInput, AIMessage]
@@ -242,7 +242,7 @@ class FallbackModel(BaseChatModel):
 
     def author_of(self, reply: BaseMessage) -> Target:
         """The route's model that wrote one of this model's replies, and what is bound to it."""
-        return self.router.routes[self.routes.index(reply.response_metadata[STAMP])].target
+        return self.router.routes[self.routes.index(reply.response_metadata[ROUTE])].target
 
     def get_token_ids(self, text: str) -> list[int]:
         return self._primary.get_token_ids(text)

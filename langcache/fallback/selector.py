@@ -21,10 +21,8 @@ from langcache.planning.tables import Key
 from langcache.providers.base import CannotWarmError, Json
 from langcache.providers.capabilities import CERTAIN, NEEDS, needs_of, sdk_patience
 from langcache.providers.message_tokens import total
-from langcache.repair.history import STAMP, replies_in
-
-STAY = "langcache_stay"
-"""In a reply's `response_metadata`: the random key of its conversation's `Stay`, if it has one."""
+from langcache.records.stamps import ROUTE, STAY
+from langcache.repair.history import replies_in
 
 
 class RouteSelector:
@@ -44,7 +42,7 @@ class RouteSelector:
         self._replies = replies_in(call.messages)
         self._reply = call.messages[self._replies[-1]] if self._replies else None
         stamp = self._reply.response_metadata if self._reply else {}
-        self._stamped = stamp.get(STAMP) in self.routes
+        self._stamped = stamp.get(ROUTE) in self.routes
         self._stay_key = stamp[STAY].encode() if isinstance(stamp.get(STAY), str) else None
         self._stay: Stay | None = None
         self._recalled: dict[str, Quote] = {}
@@ -60,7 +58,7 @@ class RouteSelector:
         self.ranked = sorted(routes, key=lambda route: route is not selected)
         self.current: str | None = None
         if self._reply:
-            self.current = stamp[STAMP] if self._stamped else self.ranked[0].name
+            self.current = stamp[ROUTE] if self._stamped else self.ranked[0].name
 
     @property
     def shared_keys(self) -> tuple[Key, ...]:
@@ -144,8 +142,8 @@ class RouteSelector:
     def stamp(self, route: FallbackRoute) -> Json:
         """For a reply by this route."""
         if self.call.context.kind != "call" or (route is self.ranked[0] and not self._by_cost):
-            return {STAMP: route.name}
-        return {STAMP: route.name, STAY: os.urandom(12).hex()}
+            return {ROUTE: route.name}
+        return {ROUTE: route.name, STAY: os.urandom(12).hex()}
 
     def remember(self, stamp: Json, home: FallbackRoute, after: Quote | None) -> None:
         """Record that the conversation belongs on `home`, under the key that its reply carries."""
@@ -154,7 +152,7 @@ class RouteSelector:
         now, before = self._engine.clock.now(), self._stay
         quotes = selection.merged_quotes(self._recalled, self.quotes, now)
         if after:
-            quotes[stamp[STAMP]] = after
+            quotes[stamp[ROUTE]] = after
         since = before.away_since if before and home.name == self.current else None
         since = None if home is self.ranked[0] else now if since is None else since
         stay = Stay(home.name, since, now, self._opening, len(self._replies), quotes)

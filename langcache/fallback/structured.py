@@ -10,7 +10,7 @@ from langchain_core.runnables import Runnable, RunnableConfig, RunnableSequence
 
 from langcache.fallback.routes import FallbackRoute
 from langcache.providers.base import Json
-from langcache.repair.history import STAMP
+from langcache.records.stamps import ROUTE
 
 
 class RouteParser(Runnable[BaseMessage, Any]):
@@ -48,7 +48,7 @@ class RouteParser(Runnable[BaseMessage, Any]):
             yield parsed
 
     def _parser(self, reply: BaseMessage) -> Runnable[Any, Any]:
-        name = reply.response_metadata.get(STAMP)
+        name = reply.response_metadata.get(ROUTE)
         return self.split(next((r for r in self._routes if r.name == name), self._routes[0]))[1]
 
     def _split(self, route: FallbackRoute) -> tuple[Runnable[Any, Any], Runnable[Any, Any]]:

@@ -2,7 +2,7 @@ from langchain_core.messages import AIMessage, HumanMessage
 from langchain_core.tools import tool
 
 from langcache import Compaction
-from langcache.compaction.record import RECORD
+from langcache.records.stamps import COMPACTION
 from langcache.testing import Reply
 from tests.helpers import SYSTEM, text
 
@@ -29,7 +29,7 @@ def turns(fake):
 
 
 def records(messages):
-    return [m.response_metadata[RECORD] for m in messages if RECORD in m.response_metadata]
+    return [m.response_metadata[COMPACTION] for m in messages if COMPACTION in m.response_metadata]
 
 
 def chat(send, count, history=None, tokens=1000, between=lambda: None):

@@ -17,7 +17,8 @@ from langgraph.checkpoint.sqlite import SqliteSaver
 from langgraph.graph import START, MessagesState, StateGraph
 
 from langcache import Compaction, LangCache
-from langcache.compaction.record import RECORD, digest
+from langcache.compaction.record import digest
+from langcache.records.stamps import COMPACTION
 from tests.compaction.helpers import GIST, SMALL, THREAD, chat, records, summaries
 from tests.helpers import SYSTEM, text
 
@@ -109,7 +110,7 @@ def test_an_earlier_record_serves_when_only_the_latest_is_stale(fake, cache, mod
 )
 def test_a_record_that_cannot_be_read_is_ignored(fake, cache, model, damage):
     history = chat(cache.wrap(model, compact=SMALL).invoke, 5)
-    history[-1].response_metadata[RECORD] |= damage
+    history[-1].response_metadata[COMPACTION] |= damage
 
     chat(LangCache().wrap(model, compact=SMALL).invoke, 1, history)
 
