@@ -193,10 +193,8 @@ class CompactedCall:
     def refresh(self) -> None:
         """Follow a change of the history's record."""
         history, record = self.history, self.history.record
-        self.lead, self.kept = (
-            view.lead(history.messages, record),
-            view.kept(history.messages, record),
-        )
+        self.lead = view.lead(history.messages, record)
+        self.kept = view.kept(history.messages, record)
         self.count = history.count()
         self._sizes = None
         if chains_responses(self.call.model):

@@ -118,7 +118,7 @@ class History:
         # That prompt may have ended in a note or two that the thread does not keep.
         return found if found and 0 <= found.messages - self.last_reply <= 2 else None
 
-    def change(self, *, answered: bool = False, **changes: object) -> PendingRecord:
+    def change(self, *, answered: bool = False, **changes: object) -> None:
         """Compact further. `answered` says that these messages have been answered."""
         record = replace(self.record, **changes)
         seen = len(self.messages) + 1 if answered else self.last_reply + 1
@@ -136,7 +136,6 @@ class History:
         index = self._index_key()
         lengths = [*(self._texts.get(index) or ())[-LENGTHS_KEPT:], (length, seen)]
         self._texts.put(index, lengths, ENTRY_BYTES + 100 * len(lengths))
-        return self.pending
 
     def _index_key(self) -> object:
         return self._scope, "lengths", *(hash(message.text) for message in self.messages[:1])

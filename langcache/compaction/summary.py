@@ -135,10 +135,8 @@ class SummaryClient(NamedTuple):
             messages = [*split(call.messages)[0], *history, question]
             arguments = without(dict(call.arguments), "stop", "stream")
         else:
-            messages, arguments = (
-                [HumanMessage(transcript.content(self.instruction + addition))],
-                {},
-            )
+            question = HumanMessage(transcript.content(self.instruction + addition))
+            messages, arguments = [question], {}
         context = replace(
             call.context, kind="summary", last_use=True, structured=False, reason=self.reason
         )

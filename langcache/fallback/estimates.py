@@ -35,13 +35,14 @@ class Estimator:
 
     async def quote(self, call: ModelCall, next: Next) -> Quote | None:
         selector = self._router.selector(call, next)
-        await selector.quote_all()
+        await selector.recall()
+        quotes = {name: await selector.quote(route) for name, route in selector.routes.items()}
         situation = await selector.situation()
         chosen = retries.first_step(situation).route
         warmest = route_selection.warmest(situation.routes).prospect
         candidates = {route.name: route for route in situation.routes}
         self.estimates = []
-        for name, quote in selector.quotes.items():
+        for name, quote in quotes.items():
             resting = not route_selection.is_available(situation, candidates[name])
             estimate = RouteEstimate(name, name == chosen, resting)
             if quote and (prospect := candidates[name].prospect):
@@ -54,4 +55,4 @@ class Estimator:
                     switch_cost_usd=miss if quote.priced else None,
                 )
             self.estimates.append(estimate)
-        return selector.quotes[chosen]
+        return quotes[chosen]

@@ -1,6 +1,5 @@
 """Reads and writes each route's health, which all of a cache's conversations share."""
 
-import logging
 from collections.abc import Callable
 
 from langcache.engine.engine import Engine
@@ -9,8 +8,7 @@ from langcache.fallback.policy.circuit_breaker import HEALTH, HEALTHY, PENDING, 
 from langcache.fallback.routes import FallbackRoute
 from langcache.planning.failures import ErrorKind, Failure
 from langcache.planning.tables import PRIVATE
-
-logger = logging.getLogger("langcache")
+from langcache.warn_once import logger
 
 
 class HealthRecords:

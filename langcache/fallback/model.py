@@ -225,11 +225,7 @@ class FallbackModel(BaseChatModel):
             context=context_of(engine, metadata),
             metadata=metadata,
         )
-        attached = (
-            self.callbacks,
-            config.get("callbacks"),
-            [AMBIENT.get(), self._handler],
-        )
+        attached = self.callbacks, config.get("callbacks"), [AMBIENT.get(), self._handler]
         handler = max((h for each in attached for h in _handlers(each)), key=lambda h: h.precedence)
         estimator = Estimator(self.router)
         run(Pipeline(engine, (*handler.stages, estimator), engine.blocking).quote(call))

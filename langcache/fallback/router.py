@@ -151,14 +151,9 @@ class RetryState:
         selector, failed = self._selector, self._failed
         while True:  # again if another call has just claimed the probe of the chosen route
             situation = await selector.situation()
-            if not failed:
-                step = retries.first_step(situation)
-            elif (following := retries.next_step(situation, failed, self._began)) is None:
+            if (step := retries.next_step(situation, failed, self._began)) is None:
                 return False
-            else:
-                step = following
             chosen, again = situation.route(step.route), any(f.route == step.route for f in failed)
-            assert chosen
             if again or selector.health.claim_probe(selector.routes[step.route], chosen.health):
                 self._step = step
                 await self._next.io.sleep(step.pause)

@@ -135,10 +135,6 @@ class RouteSelector:
                     raise
         return self.quotes[route.name]
 
-    async def quote_all(self) -> None:
-        await self.recall()
-        self.quotes = {name: await self.quote(route) for name, route in self.routes.items()}
-
     def stamp(self, route: FallbackRoute) -> Json:
         """For a reply by this route."""
         if self.call.context.kind != "call" or (route is self.ranked[0] and not self._by_cost):

@@ -40,18 +40,20 @@ class Failed(NamedTuple):
 
 def first_step(situation: Situation) -> Step:
     name, reason = choose(situation, situation.routes)
-    asked = _named(situation, name).health.retry_after_until - situation.now
+    asked = situation.route(name).health.retry_after_until - situation.now
     return Step(name, reason, asked if 0 < asked <= situation.limits.max_wait else 0.0)
 
 
 def next_step(situation: Situation, failed: Sequence[Failed], began: float) -> Step | None:
-    """`None` means that nothing is left to try."""
+    """Choose what follows these failures, if there were any. `None` if nothing is left to try."""
+    if not failed:
+        return first_step(situation)
     tried, last = {each.route for each in failed}, failed[-1]
     untried = [route for route in situation.routes if route.name not in tried]
     able = [route for route in untried if fits(situation, route) and not route.lacks]
     if not able:
         return _last_resort(situation, failed, untried)
-    here, there = _named(situation, last.route), _named(situation, choose(situation, able).route)
+    here, there = situation.route(last.route), situation.route(choose(situation, able).route)
     if last.failure.kind == ErrorKind.TRANSIENT:
         seconds = patience(situation, here, there)
         # An outage that others have watched for longer than that is no blip.
@@ -81,22 +83,16 @@ def _last_resort(
 ) -> Step | None:
     """Ask whichever route may recover first, and then those that were skipped on a guess."""
     latest = {each.route: each for each in failed}
-    steps = []
-    for name, last in latest.items():
-        kind, status, _ = last.failure
-        route, pause = _named(situation, name), None
-        if kind == ErrorKind.TRANSIENT:
-            pause = _pause(situation, failed, last, failed[0].at + situation.limits.max_wait)
-        owed = _count(failed, name) <= route.sdk_retries
-        if pause is None and owed and (kind == ErrorKind.TRANSIENT or status == 429):
-            pause = _backoff(failed, last, situation.now, situation.now + route.sdk_wait_s)
-        if pause is not None:
-            steps.append(Step(name, "waited: every route has failed", pause, last_resort=True))
+    steps = [
+        Step(name, "waited: every route has failed", pause, last_resort=True)
+        for name, last in latest.items()
+        if (pause := _pause_as_last_resort(situation, failed, last)) is not None
+    ]
     if steps:
         return min(steps, key=lambda step: (step.pause, latest[step.route].at))
     # `with_fallbacks` comes to a backup only after the primary's retries, when it may be well.
     for name, last in latest.items():
-        route, long_ago = _named(situation, name), situation.now - last.at > SLOW_FAILURE_S
+        route, long_ago = situation.route(name), situation.now - last.at > SLOW_FAILURE_S
         quick = last.failure.kind == ErrorKind.TRANSIENT and route.health.took_s < SLOW_FAILURE_S
         if route.sdk_retries and quick and long_ago and not last.final:
             return Step(
@@ -105,6 +101,21 @@ def _last_resort(
     for route in skipped:
         if fits(situation, route) or situation.tokens <= TOKEN_DOUBT * (route.window or 0):
             return Step(route.name, "tried in spite of its profile: no other route is left")
+    return None
+
+
+def _pause_as_last_resort(
+    situation: Situation, failed: Sequence[Failed], last: Failed
+) -> float | None:
+    """Within `max_wait`, or else for a retry that the route's SDK would have made."""
+    route, transient = situation.route(last.route), last.failure.kind == ErrorKind.TRANSIENT
+    deadline = failed[0].at + situation.limits.max_wait
+    if transient and (pause := _pause(situation, failed, last, deadline)) is not None:
+        return pause
+    if _count(failed, route.name) <= route.sdk_retries and (
+        transient or last.failure.status == 429
+    ):
+        return _backoff(failed, last, situation.now, situation.now + route.sdk_wait_s)
     return None
 
 
@@ -124,7 +135,3 @@ def _backoff(failed: Sequence[Failed], last: Failed, now: float, deadline: float
 
 def _count(failed: Sequence[Failed], name: str) -> int:
     return sum(each.route == name for each in failed)
-
-
-def _named(situation: Situation, name: str) -> RouteCandidate:
-    return next(route for route in situation.routes if route.name == name)

@@ -61,8 +61,9 @@ class Situation(Struct, frozen=True, kw_only=True):
     stayed_s: float = 0.0
     pace: Pace = Pace()
 
-    def route(self, name: str | None) -> RouteCandidate | None:
-        return next((route for route in self.routes if route.name == name), None)
+    def route(self, name: str) -> RouteCandidate:
+        """Find the route of this name."""
+        return next(route for route in self.routes if route.name == name)
 
 
 class Stay(Struct, array_like=True, frozen=True):
@@ -83,7 +84,8 @@ STAYS = Table("stay", Stay, capacity=40_000, lifetime=2 * HOUR)
 
 def choose(situation: Situation, routes: Sequence[RouteCandidate]) -> RouteChoice:
     """Choose among these routes, in order of rank. No reason is given for the usual choice."""
-    first, current = situation.routes[0], situation.route(situation.current)
+    first = situation.routes[0]
+    current = next((route for route in situation.routes if route.name == situation.current), None)
     home = current or first
     able, usable = _able_and_usable(situation, routes, home)
     if not usable:
@@ -135,10 +137,8 @@ def fits(situation: Situation, route: RouteCandidate) -> bool:
 
 def patience(situation: Situation, route: RouteCandidate, other: RouteCandidate) -> float:
     """The seconds for which `route` is worth waiting, when `other` could take the call."""
-    limits = situation.limits
-    return switching.patience(
-        route.prospect, other.prospect, limits.usd_per_second, limits.max_wait
-    )
+    stake, limits = switching.stake(route.prospect, other.prospect), situation.limits
+    return min(limits.max_wait, stake / limits.usd_per_second)
 
 
 def prospect_of(

@@ -62,16 +62,13 @@ def switch_cost(here: Prospect, there: Prospect) -> float:
     return there.rates.miss_cost(round(lost * there.tokens), there.ttl)
 
 
-def patience(
-    here: Prospect | None, there: Prospect | None, usd_per_second: float, max_wait: float
-) -> float:
-    """Seconds of waiting for a route that cost no more than the cold miss of leaving it."""
+def stake(here: Prospect | None, there: Prospect | None) -> float:
+    """The dollars that leaving a route would lose to a cold miss, by a guess if none is known."""
     if here is None:
         return 0.0
     if there is None or not there.priced:
         there = here._replace(warm_tokens=round(there.warm_share * here.tokens) if there else 0)
-    stake = switch_cost(here, there) * (1.0 if there.priced else ASSUMED_INPUT_USD)
-    return min(max_wait, stake / usd_per_second)
+    return switch_cost(here, there) * (1.0 if there.priced else ASSUMED_INPUT_USD)
 
 
 def next_pause(failures: int, retry_after: float | None, time_left: float) -> float | None:
