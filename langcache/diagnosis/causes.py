@@ -15,8 +15,7 @@ from langcache.planning.evaluation import Answer
 from langcache.planning.lookup import CacheLookup
 from langcache.planning.placement import reaches
 from langcache.planning.planner import Plan
-from langcache.planning.prompt import Place
-from langcache.planning.records import CONVERSATIONS, PREFIXES, ConversationRecord, Prefix
+from langcache.planning.records import CONVERSATIONS, PREFIXES, ConversationRecord
 from langcache.planning.rules import Rules
 from langcache.planning.tables import TEXTS, Snapshot, Update
 from langcache.planning.usage import Usage
@@ -136,17 +135,29 @@ def _next_request(
     plan: Plan, previous: ConversationRecord, snapshot: Snapshot, usage: Usage
 ) -> Finding | None:
     lookup, read = plan.lookup, usage.billable()[0]
-    prompt, rules = lookup.prompt, lookup.route.rules
     earlier_turn = lookup.steps_back and (lookup.same_head or lookup.resumed)
     possible = previous.input_tokens - previous.open_tokens
     if earlier_turn:
         possible = max((prefix.tokens for prefix in lookup.seen.values()), default=0)
-    if not _falls_short(read, possible := min(possible, usage.input), rules):
+    if not _falls_short(read, possible := min(possible, usage.input), lookup.route.rules):
         return None
-    lost, longest = possible - read, max(lookup.seen, default=None)
     change = None if earlier_turn else _change(lookup, snapshot, previous)
     if change is None:
-        return _why_unread(plan, longest, lost)._replace(in_conversation=True)
+        return _why_unread(plan, possible - read)._replace(in_conversation=True)
+    return _after_change(plan, previous, snapshot, change, read, possible)
+
+
+def _after_change(
+    plan: Plan,
+    previous: ConversationRecord,
+    snapshot: Snapshot,
+    change: Change,
+    read: int,
+    possible: int,
+) -> Finding | None:
+    """Find how much of a shortfall is due to a change, or whether something else lost more."""
+    lookup, lost = plan.lookup, possible - read
+    prompt, rules = lookup.prompt, lookup.route.rules
     resent = _resent(lookup, previous, snapshot, change.cause)
     resent = min(possible, round(resent * previous.input_tokens / previous.estimate))
     if change.looks_like == Likeness.ATTACHMENT:
@@ -156,7 +167,7 @@ def _next_request(
         if not _falls_short(read, round(resent * ESTIMATE_MARGIN), rules):
             return None
         if lookup.context.mode == "optimize" and resent * ESTIMATE_MARGIN < kept * lookup.scale:
-            return _why_unread(plan, longest, resent - read)  # it is already where it should be
+            return _why_unread(plan, resent - read)  # it is already where it should be
     entry = previous.entries.get(lookup.route.key)
     ttl = entry.prefix.ttl if entry else rules.ttls[0]
     held = snapshot.get(PREFIXES, entry.key) if entry else None
@@ -238,22 +249,20 @@ def _resent(
     return tokens
 
 
-def _why_unread(plan: Plan, place: Place | None, lost: int) -> Finding:
-    """For a prefix that was sent before exactly as it is now."""
+def _why_unread(plan: Plan, lost: int) -> Finding:
+    """Find why the longest prefix that was sent before, exactly as it is now, was not read."""
     lookup, rules = plan.lookup, plan.lookup.route.rules
+    place = max(lookup.seen, default=None)
     prefix = lookup.seen[place] if place else None
     if place and prefix and prefix.expires:
         if prefix.expires <= lookup.now:
-            return Finding(Change(Cause.EXPIRED), lost, pause=_idle(prefix, lookup), ttl=prefix.ttl)
+            idle = lookup.now - (prefix.expires - prefix.ttl)
+            return Finding(Change(Cause.EXPIRED), lost, pause=idle, ttl=prefix.ttl)
         if rules.lookback > 1 and not reaches(lookup.prompt, list(plan.markers), place, rules):
             return Finding(Change(Cause.UNMARKED), lost)
     elif rules.max_marks:
         return Finding(Change(Cause.UNMARKED), lost)
     return Finding(_providers_own(lookup) if lookup.previous else Change(Cause.PROVIDER_MISS), lost)
-
-
-def _idle(prefix: Prefix, lookup: CacheLookup) -> float:
-    return lookup.now - (prefix.expires - prefix.ttl)
 
 
 def _providers_own(lookup: CacheLookup) -> Change:
@@ -305,7 +314,7 @@ def _unread_prefix(plan: Plan, usage: Usage) -> Finding | None:
     passed_over = rules.max_marks and place == lookup.prompt.end and not prefix.expires
     if lately and marked and not passed_over and prefix.expires <= lookup.now:
         return Finding(Change(Cause.COLD), lost)
-    return _why_unread(plan, place, lost)
+    return _why_unread(plan, lost)
 
 
 def _lost(estimate: int, read: int, lookup: CacheLookup, usage: Usage) -> int:

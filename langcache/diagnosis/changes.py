@@ -47,9 +47,9 @@ def find_change(role: Role, now: Section, before: Section | None) -> Change:
     if before is None:
         return Change(cause, role)
     index = now.shared_with(before)
-    new, old = (each.blocks[index] if index < len(each.blocks) else None for each in (now, before))
+    new, old = (next(iter(each.blocks[index:]), None) for each in (now, before))
     place, offset = place_of(role, now, index) if new else role, None
-    ours, theirs = ([block.own for block in section.blocks[index:]] for section in (now, before))
+    ours, theirs = _hashes_from(now, index), _hashes_from(before, index)
     looks_like: Likeness | None
     if sorted(ours) == sorted(theirs):
         looks_like = Likeness.REORDERING
@@ -61,12 +61,8 @@ def find_change(role: Role, now: Section, before: Section | None) -> Change:
         return Change(cause, place, None, Likeness.ATTACHMENT)
     else:
         offset = common_prefix(new.text, old.text)
-        looks_like = _looks_like(new.text, old.text, offset)
-        goes_on = len(now.replies) > len(before.replies)
-        if role == "messages" and goes_on and _is_in_last_turn(before, index):
-            kept = overlap([now], [before]).tokens
-            is_note = before.tokens - kept <= NOTE_TOKENS
-            looks_like = Likeness.UNSAVED if is_note else Likeness.CONTEXT
+        for_one_call = _text_for_one_call(now, before, index) if role == "messages" else None
+        looks_like = for_one_call or _looks_like(new.text, old.text, offset)
     return Change(cause, place, offset, looks_like, _excerpt(old, new, offset or 0))
 
 
@@ -79,14 +75,23 @@ def place_of(role: Role, section: Section, index: int) -> str:
     return f"messages[{block.item}]" + (f".content[{block.part}]" if block.part > 0 else "")
 
 
+def _hashes_from(section: Section, index: int) -> list[int]:
+    return [block.own for block in section.blocks[index:]]
+
+
 def _is_attachment(block: Block) -> bool:
     """The parser keeps no text for an image or a file."""
     return not block.text and block.kind in ("media", "other", "result")
 
 
-def _is_in_last_turn(history: Section, index: int) -> bool:
-    after_replies = not history.replies or index > history.reply_end(len(history.replies))
-    return after_replies and history.blocks[index].kind == "text"
+def _text_for_one_call(now: Section, before: Section, index: int) -> Likeness | None:
+    """Recognise text that ended the previous request, and is gone now that it has been answered."""
+    goes_on = len(now.replies) > len(before.replies)
+    in_last_turn = not before.replies or index > before.reply_end(len(before.replies))
+    if not (goes_on and in_last_turn and before.blocks[index].kind == "text"):
+        return None
+    is_note = before.tokens - overlap([now], [before]).tokens <= NOTE_TOKENS
+    return Likeness.UNSAVED if is_note else Likeness.CONTEXT
 
 
 def _looks_like(text: str, earlier: str, offset: int) -> Likeness | None:

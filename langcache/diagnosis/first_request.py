@@ -8,13 +8,14 @@ from langcache.diagnosis.misses import Cause, Likeness
 from langcache.diagnosis.repeats import (
     NEARLY_ALL,
     SENT,
+    Overlap,
     Sent,
     most_alike,
     overlap,
     sample_keys,
 )
 from langcache.planning.lookup import CacheLookup
-from langcache.planning.prompt import CHARS_PER_TOKEN, Section
+from langcache.planning.prompt import CHARS_PER_TOKEN, Prompt, Section
 from langcache.planning.records import Digests
 from langcache.planning.tables import PRIVATE, TEXTS, Snapshot, Update
 
@@ -84,32 +85,51 @@ def _compare(lookup: CacheLookup, sent: Sent, snapshot: Snapshot) -> Repeat:
     start = sum(each.tokens for each in now[:first]) + (change.offset or 0) // CHARS_PER_TOKEN
     start += section.tokens_before(section.shared_with(before[first]))
     shared = overlap(now, before, start, sent.run)
-    tokens, nothing = shared.fixed, Repeat(run=shared.run)
-    if role == "tools":
-        # Other tools with other instructions are another agent, which has a cache of its own.
-        same_system = prompt.system.blocks and before[1].digest == prompt.system.digest
-        alike = same_system and overlap(now[:1], before[:1]).tokens
-        if not (same_site and (alike or before[0].label == prompt.tools.label)):
-            return nothing
-    elif shared.section is prompt.history and (role == "system" or not same_site):
-        if 2 * shared.tokens >= prompt.tokens + start:
-            tokens = shared.tokens
-        if tokens - start < rules.min_tokens:
-            return nothing
-        change = change._replace(cause=Cause.SHARED_TEXT, looks_like=None)
-    elif not same_site:
-        return nothing  # agents that share guidelines each write them only once
-    elif tokens - start < rules.min_tokens / 2:
-        change, tokens = _last_part(lookup, change, start), start
-    elif role == "messages" and change.looks_like != Likeness.REORDERING:
-        change = change._replace(looks_like=Likeness.OPENING)
-    if role == "messages":
-        goes_on = lookup.site.variant.continues or lookup.site.site.continues
-        if tokens - prompt.head_tokens < max(rules.min_tokens, SHARED_OPENING * goes_on):
-            return nothing
+    if role != "tools":
+        found = _in_text(lookup, change, shared, start, same_site=same_site)
+    else:
+        found = (change, shared.fixed) if same_site and _is_same_agent(prompt, before) else None
+    if found is None or (role == "messages" and _is_short_opening(lookup, found[1])):
+        return Repeat(run=shared.run)
+    change, tokens = found
     other = sent.source if sent.source != lookup.context.origin.source else None
     lapsed = lookup.now - sent.at > rules.ttls[0] and not lookup.warm
     return Repeat(Finding(change, lapsed=lapsed, other_source=other), tokens, shared.run)
+
+
+def _is_same_agent(prompt: Prompt, before: list[Section]) -> bool:
+    """Other tools with other instructions are another agent, which has a cache of its own."""
+    tools, system, _ = before
+    same_system = prompt.system.blocks and system.digest == prompt.system.digest
+    alike = same_system and overlap([prompt.tools], [tools]).tokens
+    return bool(alike) or tools.label == prompt.tools.label
+
+
+def _in_text(
+    lookup: CacheLookup, change: Change, shared: Overlap, start: int, *, same_site: bool
+) -> tuple[Change, int] | None:
+    """Describe a change of text after `start` tokens, and count those readable but for it."""
+    prompt, least, tokens = lookup.prompt, lookup.route.rules.min_tokens, shared.fixed
+    in_system = change.cause == Cause.SYSTEM_CHANGED
+    if shared.section is prompt.history and (in_system or not same_site):
+        if 2 * shared.tokens >= prompt.tokens + start:
+            tokens = shared.tokens
+        change = change._replace(cause=Cause.SHARED_TEXT, looks_like=None)
+        return (change, tokens) if tokens - start >= least else None
+    if not same_site:
+        return None  # agents that share guidelines each write them only once
+    if tokens - start < least / 2:
+        return _last_part(lookup, change, start), start
+    if not in_system and change.looks_like != Likeness.REORDERING:
+        change = change._replace(looks_like=Likeness.OPENING)
+    return change, tokens
+
+
+def _is_short_opening(lookup: CacheLookup, tokens: int) -> bool:
+    """Whether so little of the messages is shared that failing to read it is no fault."""
+    goes_on = lookup.site.variant.continues or lookup.site.site.continues
+    least = max(lookup.route.rules.min_tokens, SHARED_OPENING * goes_on)
+    return tokens - lookup.prompt.head_tokens < least
 
 
 def _last_part(lookup: CacheLookup, change: Change, start: int) -> Change:

@@ -60,7 +60,7 @@ def overlap(
 
     `earlier_run` is the run that `before` itself repeated. What comes a third time is fixed.
     """
-    ours, theirs = ({b.own for each in side for b in each.blocks} for side in (now, before))
+    ours, theirs = _block_hashes(now), _block_hashes(before)
     gone = [block for each in before for block in each.blocks if block.own not in ours]
     known = set(_chunks(*[block.text for block in gone]))
     total, fixed, base, best = 0, 0, 0, Overlap()
@@ -81,6 +81,10 @@ def overlap(
         base, total = base + section.tokens, total + repeated
         fixed += repeated if repeated >= NEARLY_ALL * section.tokens else steady
     return best._replace(tokens=total, fixed=fixed)
+
+
+def _block_hashes(sections: Sequence[Section]) -> set[int]:
+    return {block.own for each in sections for block in each.blocks}
 
 
 def _runs(block: Block, known: set[str], first: str) -> list[tuple[int, int, int, bool]]:
