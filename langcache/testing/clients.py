@@ -81,17 +81,9 @@ def _azure_openai(transport: Transport, options: Json) -> BaseChatModel:
     return AzureChatOpenAI(**{**usual, **options, **_http_clients(transport)})
 
 
-def _deepseek(transport: Transport, options: Json) -> BaseChatModel:
-    from langchain_deepseek import ChatDeepSeek
-
-    return ChatDeepSeek(**{"api_key": KEY, **options, **_http_clients(transport)})
-
-
-def _qwen(transport: Transport, options: Json) -> BaseChatModel:
-    from langchain_qwq import ChatQwen  # type: ignore[import-untyped,unused-ignore]
-
-    model: BaseChatModel = ChatQwen(**{"api_key": KEY, **options, **_http_clients(transport)})
-    return model
+def _on_openai_sdk(package: str, name: str, transport: Transport, options: Json) -> BaseChatModel:
+    model_class: type[BaseChatModel] = getattr(import_module(package), name)
+    return model_class(**{"api_key": KEY, **options, **_http_clients(transport)})
 
 
 def _openrouter(transport: Transport, options: Json) -> BaseChatModel:
@@ -163,10 +155,10 @@ BUILDERS: dict[str, Callable[[Transport, Json], BaseChatModel]] = {
     "azure_openai": _azure_openai,
     "bedrock": partial(_boto, "ChatBedrock"),
     "bedrock_converse": partial(_boto, "ChatBedrockConverse"),
-    "deepseek": _deepseek,
+    "deepseek": partial(_on_openai_sdk, "langchain_deepseek", "ChatDeepSeek"),
     "google_genai": _google_genai,
     "openai": _openai,
     "openrouter": _openrouter,
-    "qwen": _qwen,
+    "qwen": partial(_on_openai_sdk, "langchain_qwq", "ChatQwen"),
     "vertex": _vertex,
 }

@@ -3,12 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from random import Random
 
 from langcache.testing.billing import Bill, Usage, list_price, listing
 from langcache.testing.exchange import ApiError, Exchange, Json
 from langcache.testing.prompt import Prompt, dumps
 from langcache.testing.replies import Reply
+from langcache.testing.rules.diagnostics import Comparisons
 from langcache.testing.rules.gemini import CachedContent
 from langcache.testing.rules.store import Assumptions, Moment, Store
 
@@ -47,9 +49,16 @@ class Endpoint(ABC):
     id_prefix = "msg_"
     call_prefix = "call_"
     stream_type = "text/event-stream"
+    overloaded_status = 503
+    quota_status: int | None = None  # where it is not the fault's own
 
     def __init__(self, backend: Backend) -> None:
         self.backend, self.store, self.assume = backend, backend.store, backend.assume
+
+    @cached_property
+    def comparisons(self) -> Comparisons:
+        """The recent prompts, for an API that explains its misses."""
+        return Comparisons()
 
     @abstractmethod
     def read(self, request: Exchange) -> Prompt:
@@ -96,17 +105,19 @@ class Endpoint(ABC):
         return (listed and listed[1].context_window) or 1_000_000
 
     def bill(self, turn: Turn) -> Bill:
-        return self.list_price(turn, self.seller)
+        return self.list_price(turn)
 
-    def list_price(self, turn: Turn, seller: str, context: Json | None = None) -> Bill:
+    def list_price(self, turn: Turn, context: Json | None = None) -> Bill:
         model, output = turn.prompt.model, turn.reply.tokens
-        return list_price(seller, model, turn.usage, output, turn.request.at, context)
+        return list_price(self.seller, model, turn.usage, output, turn.request.at, context)
 
     def headers(self, outcome: Turn | ApiError) -> dict[str, str]:
         return {}
 
     def status(self, error: ApiError) -> int:
-        return error.status
+        if error.code == "quota" and self.quota_status:
+            return self.quota_status
+        return self.overloaded_status if error.status == 529 else error.status
 
 
 def sse(data: Json, event: str | None = None) -> bytes:

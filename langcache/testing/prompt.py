@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 from xxhash import xxh3_128
 
+from langcache.testing.billing import Usage
 from langcache.testing.exchange import Json
 
 CHARS_PER_TOKEN = 4
@@ -112,6 +113,12 @@ class Prompt:
             hasher.update(block.text[start:].encode())
             room -= len(block.text) - start
         return digests
+
+    def usage(self, hit: int, last_long: int, last: int, long_ttl: str) -> Usage:
+        """Count it by the last block read, written for `long_ttl`, and written. -1 is none."""
+        blocks = hit, max(hit, last_long), max(hit, last)
+        read, long_end, end = (self.ends[index] if index >= 0 else 0 for index in blocks)
+        return Usage(self.tokens, read, end - read, long_end - read, long_ttl)
 
     def section_digest(self, section: str) -> str:
         blocks = [(block.label, block.text) for block in self.blocks if block.section == section]

@@ -74,14 +74,11 @@ class FakeProvider:
 
     @property
     def cost_usd(self) -> float:
-        return math.fsum(request.cost_usd for request in self.requests) + self._storage().input_usd
+        return math.fsum(request.cost_usd for request in self.requests) + self.storage_cost_usd
 
     @property
     def input_cost_usd(self) -> float:
-        return (
-            math.fsum(request.input_cost_usd for request in self.requests)
-            + self._storage().input_usd
-        )
+        return math.fsum(each.input_cost_usd for each in self.requests) + self.storage_cost_usd
 
     @property
     def input_units(self) -> float:
@@ -246,9 +243,8 @@ class FakeProvider:
 
     def _window(self, endpoint: Endpoint, model: str) -> int:
         window = self.context_window
-        return (window.get(model) if isinstance(window, Mapping) else window) or endpoint.window(
-            model
-        )
+        given = window.get(model) if isinstance(window, Mapping) else window
+        return given or endpoint.window(model)
 
     def _fault(self, request: Exchange) -> Fault | None:
         with self._lock:

@@ -10,6 +10,8 @@ from langcache.testing.prompt import CHARS_PER_TOKEN, Prompt, dumps, tokens
 
 DEFAULT_TEXT = "This is a simulated reply."
 DEFAULT_THINKING = "This is simulated reasoning."
+DEEPEST = 6
+"""From this depth on, an example takes every way out of a recursive schema."""
 FORMATS = {
     "date": "2027-01-12",
     "date-time": "2027-01-12T12:00:00Z",
@@ -79,7 +81,6 @@ def _unscripted(prompt: Prompt) -> Reply:
 
 def example(schema: Json, root: Json, depth: int = 0) -> Any:
     """A small value that fits a JSON schema. String patterns are not followed."""
-    shallow = depth < 6  # beyond this, take every way out of a recursive schema
     if "$ref" in schema:
         target = root
         for name in schema["$ref"].split("/")[1:]:
@@ -90,8 +91,12 @@ def example(schema: Json, root: Json, depth: int = 0) -> Any:
     if schema.get("enum"):
         return schema["enum"][0]
     if options := schema.get("anyOf") or schema.get("oneOf") or schema.get("allOf"):
-        return example(options[0 if shallow else -1], root, depth + 1)
-    kind = schema.get("type", "object")
+        return example(options[0 if depth < DEEPEST else -1], root, depth + 1)
+    return _of_type(schema, root, depth)
+
+
+def _of_type(schema: Json, root: Json, depth: int) -> Any:
+    kind, shallow = schema.get("type", "object"), depth < DEEPEST
     match (kind[0] if isinstance(kind, list) else kind).lower():
         case "object":
             fields = schema.get("properties", {})

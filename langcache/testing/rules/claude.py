@@ -152,5 +152,4 @@ def use_cache(
     for index in markers:
         if index > hit or (index < hit and assume.markers_behind_hit_are_kept):
             store.put(prompt.digests[index], at.start, at.begun, lives[index])
-    read, long_end = (prompt.ends[i] if i >= 0 else 0 for i in (hit, max(hit, last_long)))
-    return Usage(prompt.tokens, read, prompt.ends[markers[-1]] - read, long_end - read, "1h")
+    return prompt.usage(hit, last_long, markers[-1], "1h")

@@ -96,11 +96,7 @@ def use_breakpoints(
             store.put(prompt.digests[index], at.start, at.begun, life)
         elif index < hit and assume.markers_behind_hit_are_kept:
             store.put(prompt.digests[index], at.start, at.begun, SECONDS["30m"])
-    read, long_end, end = (
-        prompt.ends[index] if index >= 0 else 0
-        for index in (hit, max(hit, last_long), max([hit, *writes]))
-    )
-    return Usage(prompt.tokens, read, end - read, long_end - read, "12h")
+    return prompt.usage(hit, last_long, max(writes, default=-1), "12h")
 
 
 class Machines:

@@ -27,16 +27,14 @@ def use_cache(store: Store, prompt: Prompt, at: Moment) -> Usage:
         return Usage(prompt.tokens, read if read >= MINIMUM else 0)
     lives = _breakpoints(prompt)
     reached = {index for end in lives for index in range(max(0, end - LOOKBACK), end + 1)}
-    hit = max((i for i in reached if store.get(prompt.digests[i], at.start)), default=-1)
-    if hit >= 0 and (entry := store.get(prompt.digests[hit], at.start)):
+    live = store.find(prompt.digests, reached, at.start)
+    if entry := live.get(hit := max(live, default=-1)):
         entry.expires = at.start + next(life for end, life in lives.items() if end >= hit)
     for end, life in lives.items():
         if end > hit:
             store.put(prompt.digests[end], at.start, at.ended, life)
-    read = prompt.ends[hit] if hit >= 0 else 0
-    long_end = max([read, *(prompt.ends[end] for end in lives if lives[end] == SECONDS["1h"])])
-    write = prompt.ends[max(lives)] - read if lives else 0
-    return Usage(prompt.tokens, read, write, long_end - read, "1h")
+    last_long = max((end for end, life in lives.items() if life == SECONDS["1h"]), default=-1)
+    return prompt.usage(hit, last_long, max(lives, default=-1), "1h")
 
 
 def _breakpoints(prompt: Prompt) -> dict[int, float]:

@@ -16,6 +16,7 @@ class DeepSeek(Compatible):
     """DeepSeek's endpoint."""
 
     provider = seller = "deepseek"
+    quota_status = 402
 
     def adapt(self, request: Exchange, prompt: Prompt) -> None:
         body = request.body
@@ -48,9 +49,6 @@ class DeepSeek(Compatible):
 
     def window(self, model: str) -> int:
         return 1_048_565
-
-    def status(self, error: ApiError) -> int:
-        return 402 if error.code == "quota" else super().status(error)
 
     def overflow(self, size: int, window: int) -> ApiError:
         return ApiError(

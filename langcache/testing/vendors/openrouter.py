@@ -15,6 +15,7 @@ from langcache.testing.exchange import ApiError, Exchange, Json
 from langcache.testing.prompt import Block, Prompt, fingerprint, without
 from langcache.testing.rules import claude, gemini, gpt, prefix, qwen, thinking
 from langcache.testing.rules.store import SECONDS, Moment
+from langcache.testing.wire.chat import Chat
 from langcache.testing.wire.compatible import Compatible
 from langcache.testing.wire.messages_request import mark_last, marker_ttl
 
@@ -30,8 +31,9 @@ class OpenRouter(Compatible):
 
     provider = seller = "openrouter"
     id_prefix = "gen-"
+    quota_status = 402
     cache_fields = ("cache_control", "prompt_cache_key", "prompt_cache_options", "session_id")
-    markable = ("text", "image_url", "input_audio", "file")
+    markable = Chat.markable
 
     @cached_property
     def upstreams(self) -> LRUCache[str, int]:
@@ -182,9 +184,6 @@ class OpenRouter(Compatible):
             "upstream_inference_completions_cost": turn.bill.output_usd,
         }
         return {**super().usage(turn), "cost": cost, "cost_details": details, "is_byok": False}
-
-    def status(self, error: ApiError) -> int:
-        return 402 if error.code == "quota" else super().status(error)
 
     def error(self, error: ApiError) -> Json:
         return {"error": {"code": error.status, "message": error.message}}

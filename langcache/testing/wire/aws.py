@@ -42,12 +42,15 @@ class Bedrock(CloudMessages):
     def minimum(self, model: str) -> int:
         return 4096 if claude(model) == Claude("opus", (4, 7)) else super().minimum(model)
 
-    def check_lifetimes(self, prompt: Prompt) -> None:
+    def read(self, request: Exchange) -> Prompt:
+        prompt = super().read(request)
+        prompt.stream = request.url.endswith("-stream")
         hour = any(prompt.blocks[index].ttl == "1h" for index in prompt.markers)
         if hour and claude(prompt.model).version < (4, 5):
             raise ApiError(
                 "This model does not support a ttl of 1h in cache_control or cachePoint."
             )
+        return prompt
 
     def status(self, error: ApiError) -> int:
         return {401: 403, 504: 408, 529: 503}.get(error.status, error.status)

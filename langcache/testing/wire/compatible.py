@@ -54,4 +54,4 @@ class Compatible(Chat):
         turn.extras["system_fingerprint"] = None
 
     def bill(self, turn: Turn) -> Bill:
-        return self.list_price(turn, self.seller)
+        return self.list_price(turn)

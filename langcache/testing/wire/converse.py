@@ -35,8 +35,6 @@ class Converse(aws.Bedrock):
 
     def read(self, request: Exchange) -> Prompt:
         prompt = super().read(request)
-        prompt.stream = request.url.endswith("-stream")
-        self.check_lifetimes(prompt)
         if "nova" in prompt.model:  # recorded: a change of tool choice rewrites all of its cache
             prompt.settings["tools"] |= prompt.settings["messages"]
         return prompt

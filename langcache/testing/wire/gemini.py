@@ -80,9 +80,6 @@ class Gemini(Endpoint):
     def error(self, error: ApiError) -> Json:
         return google_error(error)
 
-    def status(self, error: ApiError) -> int:
-        return 503 if error.status == 529 else error.status
-
     def error_event(self) -> bytes:
         return sse(google_error(ApiError("The model is overloaded. Please try again later.", 503)))
 

@@ -4,19 +4,13 @@ import base64
 from collections.abc import Iterator
 
 from langcache.testing.endpoint import Turn
-from langcache.testing.exchange import ApiError, Exchange, Json
-from langcache.testing.prompt import Prompt, dumps
+from langcache.testing.exchange import ApiError, Json
+from langcache.testing.prompt import dumps
 from langcache.testing.wire import aws
 
 
 class InvokeModel(aws.Bedrock):
     """Bedrock's InvokeModel endpoint, for Claude."""
-
-    def read(self, request: Exchange) -> Prompt:
-        prompt = super().read(request)
-        prompt.stream = request.url.endswith("-stream")
-        self.check_lifetimes(prompt)
-        return prompt
 
     def headers(self, outcome: Turn | ApiError) -> dict[str, str]:
         headers = super().headers(outcome)

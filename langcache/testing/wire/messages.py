@@ -1,7 +1,6 @@
 """Anthropic's Messages API."""
 
 from collections.abc import Iterator
-from functools import cached_property
 
 from anthropic.types.beta import message_create_params as beta
 
@@ -10,7 +9,6 @@ from langcache.testing.endpoint import Endpoint, Turn, pieces, sse
 from langcache.testing.exchange import ApiError, Exchange, Json
 from langcache.testing.prompt import Prompt, dumps, without
 from langcache.testing.rules import claude, thinking
-from langcache.testing.rules.diagnostics import Comparisons
 from langcache.testing.rules.store import Moment
 from langcache.testing.wire.messages_request import extra_input, read_messages
 
@@ -35,12 +33,9 @@ class Messages(Endpoint):
 
     provider = seller = "anthropic"
     call_prefix = "toolu_"
+    overloaded_status = 529
     fields = FIELDS
     merge_runs = True
-
-    @cached_property
-    def comparisons(self) -> Comparisons:
-        return Comparisons()
 
     def manage(self, request: Exchange) -> Json | None:
         if "/count_tokens" not in request.url:
@@ -77,7 +72,7 @@ class Messages(Endpoint):
     def bill(self, turn: Turn) -> Bill:
         body = turn.request.body
         context = {"speed": "fast"} if body.get("speed") == "fast" else None
-        bill = self.list_price(turn, self.seller, context)
+        bill = self.list_price(turn, context)
         return bill.times(1.1) if body.get("inference_geo") == "us" else bill
 
     def conclude(self, turn: Turn) -> None:

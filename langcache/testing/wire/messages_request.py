@@ -74,7 +74,7 @@ def _blocks(body: Json, tools: ToolSet) -> Iterator[Block]:
         yield Block(
             "tools", "", kind, dumps(content), path, _ttl(tool, path), bound=canonical(content)
         )
-    for index, part in enumerate(_parts(body.get("system") or [])):
+    for index, part in enumerate(_parts(body.get("system"))):
         yield _block(part, "system", "", f"system.{index}", -1)
     if not body["messages"]:
         raise ApiError("messages: at least one message is required")
@@ -94,7 +94,7 @@ def _blocks(body: Json, tools: ToolSet) -> Iterator[Block]:
 
 
 def _message_blocks(message: Json, number: int, tools: ToolSet) -> Iterator[Block]:
-    role, path, parts = message["role"], f"messages.{number}", _parts(message.get("content") or [])
+    role, path, parts = message["role"], f"messages.{number}", _parts(message.get("content"))
     if effort := system_messages.effort_of(message):
         yield Block("messages", role, "effort", "", path, label=effort, message=number)
     calls = any(part["type"] == "tool_use" for part in parts)
@@ -112,7 +112,8 @@ def _message_blocks(message: Json, number: int, tools: ToolSet) -> Iterator[Bloc
         yield block
 
 
-def _parts(content: str | list[Json]) -> list[Json]:
+def _parts(content: str | list[Json] | None) -> list[Json]:
+    content = content or []
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
@@ -159,7 +160,7 @@ def _other_text(part: Json) -> str:
 
 def _result_text(result: Json, path: str) -> str:
     texts = ["error"] if result.get("is_error") else []
-    for index, part in enumerate(_parts(result.get("content") or [])):
+    for index, part in enumerate(_parts(result.get("content"))):
         if _ttl(part, f"{path}.content.{index}"):
             raise ApiError(
                 f"{path}.content.{index}.cache_control: cache_control may not be specified within "
@@ -254,7 +255,7 @@ def _check_server_calls(messages: list[Json]) -> None:
     """While a server tool's result is pending, the user may send only tool results."""
     pending: dict[str, str] = {}
     for number, message in enumerate(messages):
-        for part in _parts(message.get("content") or []):
+        for part in _parts(message.get("content")):
             if part["type"] == "server_tool_use":
                 pending[part["id"]] = (
                     f"messages.{number}: `{part['name']}` tool use with id `{part['id']}` was "
@@ -320,10 +321,15 @@ def _check_binding(
         prompt.notes["transformations"] = noticed
 
 
-def _settings(body: Json, prompt: Prompt, assume: Assumptions) -> dict[str, Json]:
-    parts = [p for m in body["messages"] for p in _parts(m.get("content") or [])]
+def _all_parts(messages: list[Json]) -> list[Json]:
+    """Those inside tool results too."""
+    parts = [p for m in messages for p in _parts(m.get("content"))]
     results = [p.get("content") for p in parts if p["type"] == "tool_result"]
-    parts += [part for result in results if isinstance(result, list) for part in result]
+    return parts + [part for result in results for part in _parts(result)]
+
+
+def _settings(body: Json, prompt: Prompt, assume: Assumptions) -> dict[str, Json]:
+    parts = _all_parts(body["messages"])
     images = sum(part["type"] == "image" for part in parts)
     cited = any(
         p["type"] == "document" and (p.get("citations") or {}).get("enabled") for p in parts

@@ -94,7 +94,7 @@ class OpenAIStyle(Endpoint):
         return request.body.get("prompt_cache_retention")
 
     def bill(self, turn: Turn) -> Bill:
-        return self.list_price(turn, self.seller, {"service_tier": service_tier(turn.request.body)})
+        return self.list_price(turn, {"service_tier": service_tier(turn.request.body)})
 
     def error(self, error: ApiError) -> Json:
         kind = "server_error" if error.status >= 500 else "invalid_request_error"
@@ -106,9 +106,6 @@ class OpenAIStyle(Endpoint):
         return {
             "error": {"message": error.message, "type": kind, "param": error.param, "code": code}
         }
-
-    def status(self, error: ApiError) -> int:
-        return 503 if error.status == 529 else error.status
 
 
 def service_tier(body: Json) -> str:

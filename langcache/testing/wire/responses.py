@@ -12,7 +12,6 @@ from langcache.testing.endpoint import Turn, pieces, sse
 from langcache.testing.exchange import ApiError, Exchange, Json
 from langcache.testing.prompt import Block, Prompt, dumps, tokens, without
 from langcache.testing.rules import gpt
-from langcache.testing.rules.diagnostics import Comparisons
 from langcache.testing.wire import openai
 from langcache.testing.wire.openai_updates import UPDATES, Configuration, update_block
 
@@ -27,10 +26,6 @@ class Responses(openai.OpenAIStyle):
     fields = frozenset({*ResponseCreateParamsBase.__annotations__, *openai.UNLISTED})
     markable = ("input_text", "input_image", "input_file", "input_audio")
     max_call_id = 64
-
-    @cached_property
-    def comparisons(self) -> Comparisons:
-        return Comparisons()
 
     @cached_property
     def stored(self) -> LRUCache[str, list[Block]]:
