@@ -89,12 +89,12 @@ def estimate(
 
 
 def _lines(shape: "SteadyConversation", rows: "Sequence[Estimate]") -> Iterator[str]:
-    from langcache.ledger.reports.text import count
+    from langcache.ledger.reports.text import counted
     from langcache.ledger.table import as_text, printable
 
     growth = f" and growing by {shape.growth_tokens:,}" if shape.growth_tokens else ""
     yield (
-        f"{count(shape.turns, 'turn')}, {shape.pause_s:,g} s apart, starting at "
+        f"{counted(shape.turns, 'turn')}, {shape.pause_s:,g} s apart, starting at "
         f"{shape.prefix_tokens:,} tokens{growth}. Input only, at list prices.\n"
     )
     yield as_text(COLUMNS, map(_cells, rows), width=200)

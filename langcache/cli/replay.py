@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from langcache.cli.paths import FILE, distinct, explaining_bad_files, progress
+from langcache.cli.inputs import FILE, distinct, explaining_bad_files, progress
 
 if TYPE_CHECKING:
     from langcache.simulation.costs import Costs

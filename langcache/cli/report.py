@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from langcache.cli.paths import FILE, distinct, explaining_bad_files, progress
+from langcache.cli.inputs import FILE, distinct, explaining_bad_files, progress
 
 if TYPE_CHECKING:
     from langcache.ledger.records import Call
@@ -21,7 +21,7 @@ SHOWN_CONVERSATIONS = 5
 UNITS_S = {"m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 
 
-def moment(text: str) -> float:
+def parse_time(text: str) -> float:
     """A date or time in ISO 8601, an age such as 7d, or seconds since the epoch."""
     if age := re.fullmatch(r"(\d+(?:\.\d+)?)([mhdw])", text):
         return time.time() - float(age[1]) * UNITS_S[age[2]]
@@ -45,9 +45,12 @@ def moment(text: str) -> float:
     help="Group by a label, or by agent, mode, source, day, model, node or thread. Repeats.",
 )
 @click.option(
-    "--since", type=moment, metavar="TIME", help="From this date, time (UTC) or age (90m, 12h, 7d)."
+    "--since",
+    type=parse_time,
+    metavar="TIME",
+    help="From this date, time (UTC) or age (90m, 12h, 7d).",
 )
-@click.option("--until", type=moment, metavar="TIME", help="Up to this one, which is left out.")
+@click.option("--until", type=parse_time, metavar="TIME", help="Up to this one, which is left out.")
 @click.option("--csv", "as_csv", is_flag=True, help="Print a row of CSV for each group.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON instead of tables.")
 @click.option(

@@ -195,7 +195,7 @@ class CompactedCall:
         history, record = self.history, self.history.record
         self.lead = view.lead(history.messages, record)
         self.kept = view.kept(history.messages, record)
-        self.count = history.count()
+        self.count = history.prompt_count()
         self._sizes = None
         if chains_responses(self.call.model):
             earlier = max(0, record.seen - record.dropped)

@@ -50,7 +50,7 @@ class Compactor:
         if reason := await self._reason_to_compact(cut.estimate):
             await self._try_to_compact(cut, reason)
         elif watches and (known := compacted.latest.quote):
-            self._last_use = policy.last_use(band, cut.estimate, known.rates, known.ttl)
+            self._last_use = policy.is_last_use(band, cut.estimate, known.rates, known.ttl)
 
     async def recover(self, error: Exception) -> None:
         """After the call has failed: make the prompt fit for another try, or raise."""

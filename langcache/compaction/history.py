@@ -110,7 +110,7 @@ class History:
         for key in self._written:
             self._texts.drop(key)
 
-    def count(self) -> PromptCount | None:
+    def prompt_count(self) -> PromptCount | None:
         """Of the prompt before the latest reply, if this view extends it."""
         if self.pending or self.last_reply < self.record.dropped:
             return None

@@ -174,7 +174,7 @@ def reason_to_compact_early(
     return None
 
 
-def last_use(band: Band, cut: CutEstimate, rates: Rates, ttl: int) -> bool:
+def is_last_use(band: Band, cut: CutEstimate, rates: Rates, ttl: int) -> bool:
     """Whether the next call is so likely to compact that writing this one's history is waste."""
     if not cut.steps or not worth_a_cut(band, cut, band.trigger):
         return False

@@ -7,7 +7,7 @@ from itertools import accumulate, pairwise
 
 from langchain_core.messages import BaseMessage
 
-from langcache.compaction.view import CLEARED, QUESTIONS, RESULTS, clearable
+from langcache.compaction.view import CLEARED, QUESTIONS, RESULTS, is_clearable
 from langcache.planning.prompt import CHARS_PER_TOKEN
 from langcache.providers.message_tokens import estimate, total
 from langcache.records.replies import REPLIES
@@ -74,7 +74,7 @@ class Sizes:
         return max((index for index in self.boundaries() if index <= latest), default=0)
 
     def clearable(self, end: int) -> int:
-        results = [m for m in self._kept[:end] if m.type in RESULTS and clearable(m)]
+        results = [m for m in self._kept[:end] if m.type in RESULTS and is_clearable(m)]
         return round((total(results) - len(results) * len(CLEARED) / CHARS_PER_TOKEN) * self.scale)
 
     def steps(self) -> list[int]:

@@ -32,7 +32,7 @@ def kept(history: Sequence[BaseMessage], record: CompactionRecord) -> list[BaseM
     """One message for each of `history[record.dropped:]`."""
     messages = list(history[record.dropped :])
     for index, message in enumerate(history[record.dropped : record.cleared]):
-        if message.type in RESULTS and clearable(message):
+        if message.type in RESULTS and is_clearable(message):
             messages[index] = message.model_copy(update={"content": CLEARED})
     for index, message in enumerate(history[record.dropped : record.seen * record.unsigned]):
         if message.type in REPLIES:
@@ -40,7 +40,7 @@ def kept(history: Sequence[BaseMessage], record: CompactionRecord) -> list[BaseM
     return messages
 
 
-def clearable(result: BaseMessage) -> bool:
+def is_clearable(result: BaseMessage) -> bool:
     content = result.content
     if isinstance(content, str):
         return len(content) > len(CLEARED)

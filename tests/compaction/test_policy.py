@@ -51,8 +51,8 @@ def test_reasons_to_compact_early(estimate, cold, tiers, reason):
 
 
 def test_the_last_call_before_a_compaction_writes_nothing():
-    assert policy.last_use(BAND, cut(39_500, steps=[1_000] * 8), RATES, 300)
-    assert not policy.last_use(BAND, cut(30_000, steps=[1_000] * 8), RATES, 300)
+    assert policy.is_last_use(BAND, cut(39_500, steps=[1_000] * 8), RATES, 300)
+    assert not policy.is_last_use(BAND, cut(30_000, steps=[1_000] * 8), RATES, 300)
 
 
 def test_a_warm_head_alone_leaves_the_history_cold():

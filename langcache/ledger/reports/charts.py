@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from langcache.ledger.records import Call
 from langcache.ledger.reports.summary import Timeline
-from langcache.ledger.reports.text import count, moment, money
+from langcache.ledger.reports.text import counted, moment, money
 from langcache.ledger.table import dollars, percent
 from langcache.planning.rules import DAY
 
@@ -85,7 +85,7 @@ def spend(timeline: Timeline) -> Chart:
     columns = [
         Column(
             f"{_start(at)}: {money(report.cost_usd)} spent on "
-            f"{count(report.totals.calls, 'request')}, "
+            f"{counted(report.totals.calls, 'request')}, "
             f"{money(report.saved_usd)} saved against no caching",
             scale.stack(stack),
         )

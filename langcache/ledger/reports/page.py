@@ -27,7 +27,7 @@ def render(
     environment.filters.update(
         money=text.money,
         dollars=table.dollars,
-        counted=text.count,
+        counted=text.counted,
         loss=text.loss,
         percent=table.percent,
         named=table.printable,
@@ -68,4 +68,4 @@ def _bills(report: Report) -> list[tuple[list[str], float]]:
 def _period(seconds: int) -> str:
     units = {"day": DAY, "hour": 3600, "minute": 60, "second": 1}
     unit, size = next(item for item in units.items() if seconds >= item[1])
-    return unit if seconds == size else text.count(seconds // size, unit)
+    return unit if seconds == size else text.counted(seconds // size, unit)

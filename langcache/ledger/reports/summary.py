@@ -129,9 +129,9 @@ class ThreadSummary:
             self.turn_count += 1
             self.turns.append(call)
             if len(self.turns) > 2 * SHOWN_TURNS:
-                self.settle()
+                self.trim_turns()
 
-    def settle(self) -> None:
+    def trim_turns(self) -> None:
         self.turns = sorted(self.turns, key=attrgetter("at"))[:SHOWN_TURNS]
 
 
@@ -142,7 +142,7 @@ def read_conversations(calls: Iterable[Call], wanted: Collection[int]) -> list[T
         if (name := _name(call)) and hash(name) in wanted:
             (found.get(name) or found.setdefault(name, ThreadSummary(name))).add(call)
     for conversation in found.values():
-        conversation.settle()
+        conversation.trim_turns()
     shown = [conversation for conversation in found.values() if conversation.turns]
     return sorted(shown, key=lambda c: (-c.totals.cost_usd, -c.totals.input_tokens, c.name))
 

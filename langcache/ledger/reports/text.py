@@ -41,7 +41,7 @@ def moment(at: float, pattern: str = "%Y-%m-%d %H:%M") -> str:
     return datetime.fromtimestamp(at, UTC).strftime(pattern)
 
 
-def count(number: int, noun: str) -> str:
+def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}" + ("" if number == 1 else "es" if noun[-1] in "sh" else "s")
 
 
@@ -49,8 +49,8 @@ def headline(summary: LogSummary) -> str:
     totals = summary.report.totals
     first, last = moment(summary.timeline.first), moment(summary.timeline.last)
     return (
-        f"{count(totals.calls, 'request')} from {first} to {last} UTC, "
-        f"with {count(totals.compactions, 'compaction')} and {count(totals.switches, 'switch')}"
+        f"{counted(totals.calls, 'request')} from {first} to {last} UTC, "
+        f"with {counted(totals.compactions, 'compaction')} and {counted(totals.switches, 'switch')}"
     )
 
 
@@ -86,7 +86,7 @@ def skipped(files: Sequence[LogFile]) -> Iterator[str]:
             numbers = ", ".join(str(entry.line) for entry in file.first_skipped)
             more = ", ..." * (file.skipped > len(file.first_skipped))
             yield (
-                f"Skipped {count(file.skipped, 'unreadable line')} in {file.path}: "
+                f"Skipped {counted(file.skipped, 'unreadable line')} in {file.path}: "
                 f"line{'s' * (file.skipped > 1)} {numbers}{more}."
             )
 
@@ -142,7 +142,7 @@ def for_terminal(summary: LogSummary, before: LogSummary | None) -> str:
     parts += [as_text((*keys, *COLUMNS), rows, len(keys)) for keys, rows in tables(summary).items()]
     if ranked := summary.misses.ranked():
         items = [
-            (loss(losses), f"{count(losses.misses, 'miss')}: {group}. {losses.latest.fix}")
+            (loss(losses), f"{counted(losses.misses, 'miss')}: {group}. {losses.latest.fix}")
             for group, losses in ranked[:SHOWN_MISSES]
         ]
         if rest := ranked[SHOWN_MISSES:]:
