@@ -41,7 +41,7 @@ ENDINGS: dict[str, Ending] = {
 
 
 def simulated_model() -> BaseChatModel:
-    """It looks each order up, and then answers."""
+    """Make a fake model that looks each order up, and then answers."""
     # A newer account would refuse stock's requests once the system prompt has changed.
     fake = FakeProvider(assume=Assumptions(enforces_bound_thinking=False))
     for order in ORDERS:
@@ -51,7 +51,7 @@ def simulated_model() -> BaseChatModel:
 
 
 def compare(new_model: Callable[[], BaseChatModel]) -> dict[str, dict[str, Report]]:
-    """One conversation for each kind of system prompt, and each contender."""
+    """Run one conversation for each kind of system prompt, and each contender."""
     return {
         kind: {name: _run(name, new_model(), ending) for name in CONTENDERS}
         for kind, ending in ENDINGS.items()

@@ -10,7 +10,7 @@ FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 
 def distinct(paths: Sequence[Path]) -> list[Path]:
-    """Overlapping wildcards must not count a call twice."""
+    """Keep each file once, since overlapping wildcards must not count a call twice."""
     return list({path.resolve(): path for path in paths}.values())
 
 

@@ -22,7 +22,7 @@ UNITS_S = {"m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 
 
 def parse_time(text: str) -> float:
-    """A date or time in ISO 8601, an age such as 7d, or seconds since the epoch."""
+    """Read a date or time in ISO 8601, an age such as 7d, or seconds since the epoch."""
     if age := re.fullmatch(r"(\d+(?:\.\d+)?)([mhdw])", text):
         return time.time() - float(age[1]) * UNITS_S[age[2]]
     if re.fullmatch(r"\d{9,11}(\.\d*)?", text):

@@ -134,7 +134,7 @@ def _supervise(command: Sequence[str], environment: Mapping[str, str]) -> int:
 
 
 def _report(log: Path, start: int, labels: Sequence[str]) -> str:
-    """Of the lines after `start`, since the log may hold earlier runs."""
+    """Report on the log from byte `start` on, since it may hold earlier runs."""
     from langcache.ledger.reports import text
     from langcache.ledger.reports.files import MAX_LINE_BYTES, LogFile, read_lines
     from langcache.ledger.reports.summary import LogSummary

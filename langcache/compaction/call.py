@@ -109,7 +109,7 @@ class CompactedCall:
         self.refresh()
 
     def add_summary(self, summary: Summary, dropped: int, **changes: Any) -> None:
-        """A summary takes in the one before it, and so whatever that one saw."""
+        """Put a summary in place of the first `dropped` messages and any earlier summary."""
         saw_system = summary.saw_system or self.history.record.saw_system
         self.change(
             dropped=dropped, summary=summary.text, saw_system=saw_system, task=None, **changes
@@ -123,6 +123,7 @@ class CompactedCall:
 
     @property
     def sizes(self) -> Sizes:
+        """The sizes of the messages as they stand, worked out when first needed."""
         if self._sizes is None:
             history, count = self.history, self.count
             counted = (history.last_reply - history.record.dropped, count.tokens) if count else None
@@ -130,14 +131,17 @@ class CompactedCall:
         return self._sizes
 
     def is_surely_small(self) -> bool:
-        """Spares most calls the sizing of every message."""
+        """Whether the last count rules out a compaction, which spares sizing every message."""
         if self.count is None:
             return False
         added = total(self.history.messages[self.history.last_reply :])
         return policy.is_surely_below(self.band, self.count.tokens, added)
 
     async def is_cold(self, next: Next) -> bool:
-        """The latest reply tells how long its entry lives. Only the engine knows of pings since."""
+        """Whether most of the history has left the cache.
+
+        The latest reply tells how long its entry lives. Only the engine knows of pings since.
+        """
         count, latest = self.count, self.latest
         warm = bool(count and count.warm_until and count.warm_until > self.engine.clock.now())
         if warm and latest.quote:
@@ -170,6 +174,7 @@ class CompactedCall:
         return CutPoint(position, effect, task)
 
     def why_it_cannot_fit(self) -> str:
+        """Word the error for a prompt that stays too long, naming its largest message."""
         sizes, kept = self.sizes, self.kept
         largest = max(range(len(kept)), key=lambda i: sizes.between(i, i + 1), default=None)
         text = (
@@ -213,6 +218,7 @@ class CompactedCall:
 
 
 def window_of(model: BaseChatModel) -> int | None:
+    """A model's context window, if its profile states one."""
     return profile_of(model).get("max_input_tokens")
 
 

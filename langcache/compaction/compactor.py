@@ -36,9 +36,11 @@ class Compactor:
         """It has compacted for an error that only might have been an overflow."""
 
     def to_send(self) -> ModelCall:
+        """The call as it stands, with the reason for any compaction."""
         return self._compacted.to_send(reason=self._reason, last_use=self._last_use)
 
     async def compact_if_due(self) -> None:
+        """Compact if the policy says to, or else note whether the next call surely will."""
         compacted = self._compacted
         if self._context.mode != "optimize" or compacted.is_surely_small():
             return
@@ -102,7 +104,7 @@ class Compactor:
             keep_alive.offer(bytes.fromhex(booked.conversation), offer)
 
     def _summary_reads_cache(self) -> bool:
-        """A summary that extends the conversation reads the last write. Nothing else does."""
+        """Whether a summary would extend the conversation, and so read its last write."""
         by_own_model = self._settings.strategy == "summarize" and self._settings.model is None
         return by_own_model and self._client("").extends
 
@@ -198,7 +200,7 @@ class Compactor:
         return Offer(costs, size, background._summarize_in_pause)
 
     def _summarize_in_pause(self, avoided_usd: float) -> list[Call]:
-        """The record waits in this process for the conversation's next call."""
+        """Write a summary, whose record waits in this process for the next call."""
         compacted, history = self._compacted, self._compacted.history
         client = self._client("its cache entry was about to lapse")
         try:

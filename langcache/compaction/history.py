@@ -28,7 +28,7 @@ _content = attrgetter("content")
 
 
 def split(messages: Sequence[BaseMessage]) -> tuple[list[BaseMessage], list[BaseMessage]]:
-    """The leading system messages, which no compaction touches, and the history."""
+    """Part the leading system messages, which no compaction touches, from the history."""
     start = 0
     while start < len(messages) and isinstance(messages[start], SystemMessage):
         start += 1
@@ -36,7 +36,7 @@ def split(messages: Sequence[BaseMessage]) -> tuple[list[BaseMessage], list[Base
 
 
 def footprint(messages: Sequence[BaseMessage]) -> int:
-    """Roughly, in bytes."""
+    """Estimate the bytes that messages take in memory."""
     contents = list(map(_content, messages))
     blocks = encode(list(compress(contents, map(isinstance, contents, repeat(list)))))
     return sum(map(len, contents)) + len(blocks) + ENTRY_BYTES * len(messages)
@@ -111,7 +111,7 @@ class History:
             self._texts.drop(key)
 
     def prompt_count(self) -> PromptCount | None:
-        """Of the prompt before the latest reply, if this view extends it."""
+        """The provider's count of the prompt before the latest reply, if this one extends it."""
         if self.pending or self.last_reply < self.record.dropped:
             return None
         found = read(self.messages[self.last_reply], PROMPT, PromptCount)
@@ -172,12 +172,12 @@ class History:
         return replace(record, format=1, hash=hashed, summary=summary, encrypted_summary=None)
 
     def _sealer(self, record: CompactionRecord, hashed: str) -> Sealer:
-        """Only someone who has the messages that a summary's writer saw can make its key."""
+        """Make a summary's key, which needs the messages that its writer saw."""
         seen = hashed.encode() + self._system_text * record.saw_system
         return Sealer(self._digest(seen), PURPOSE)
 
     def _adopt_pending(self, last_carrier: int) -> bool:
-        """Unless a reply since has shown that it was written without it."""
+        """Take up this process's own record, unless a later reply was written without it."""
         known = self._texts.get(self._index_key()) or ()
         if not (known := [(length, seen) for length, seen in known if seen > last_carrier]):
             return False

@@ -75,11 +75,12 @@ def band_for(window: int | None, trigger: int | None, early: int | None, keep: i
 
 
 def is_surely_below(band: Band, counted: int, estimated_since: float) -> bool:
+    """Whether a counted prompt stays under the band, however dense what was added since."""
     return counted + DENSEST * estimated_since < band.early
 
 
 def is_within_a_step(band: Band, tokens: int) -> bool:
-    """No step was larger than the prompt, so the trigger is within one step only from half."""
+    """Whether one more step could reach the trigger. None is larger than the prompt."""
     return 2 * tokens >= band.trigger
 
 
@@ -89,6 +90,7 @@ def is_mostly_cold(quote: Quote, head: int) -> bool:
 
 
 def first_summary_tokens(replaced: int) -> int:
+    """Guess the length of a first summary of so many tokens."""
     return min(SUMMARY_TOKENS, replaced // 4) + 1
 
 
@@ -98,7 +100,7 @@ def has_room_for_task(band: Band, tokens: int, head: int, task: float) -> bool:
 
 
 def keep_after_overflow(band: Band, tokens: int, window: int | None, earlier: int) -> float:
-    """After `earlier` recoveries of this call. Each leaves a quarter of what the last one did."""
+    """The tokens to keep after an overflow: a quarter as many for each `earlier` recovery."""
     return min(band.keep, tokens / 2, (window or tokens) / 2) / (1 << 2 * earlier)
 
 
@@ -129,18 +131,21 @@ def flaw_in_summary(text: str, replaced: float) -> str | None:
 
 
 def calls_to_skip(failures: int) -> int:
-    """A summary that keeps failing is tried half as often each time."""
+    """How many calls to let pass before another try. The gap doubles with each failure."""
     return (1 << failures) // 2 - 1
 
 
 def longest_part(ends: Mapping[int, int], room: float) -> int | None:
-    """Of the places where a part could end, with its tokens: the last that fits, or the first."""
+    """Choose where a part ends: the last of `ends` whose tokens fit, or else the first."""
     fitting = (end for end, tokens in ends.items() if tokens <= room)
     return max(fitting, default=min(ends, default=None))
 
 
 def other_writer_is_cheaper(own: Quote | None, other: Quote | None, warm: int, length: int) -> bool:
-    """`warm` is what the conversation's latest reply says that the cache holds."""
+    """Whether a cold model would write a summary for less than the conversation's own.
+
+    `warm` is what the conversation's latest reply says that the cache holds.
+    """
     if not (own and other and own.priced and other.priced):
         return False
     own_cost = summary_cost(
@@ -150,7 +155,7 @@ def other_writer_is_cheaper(own: Quote | None, other: Quote | None, warm: int, l
 
 
 def worth_a_cut(band: Band, cut: CutEstimate, limit: int) -> bool:
-    """Every cut rewrites what it keeps, so small ones in a row cost more than none at all."""
+    """Whether a cut saves enough. Each rewrites what it keeps, so small ones do not pay."""
     room = limit - band.keep
     return cut.saving >= (room / 4 if cut.tokens_after < limit else room / 2)
 
@@ -158,7 +163,7 @@ def worth_a_cut(band: Band, cut: CutEstimate, limit: int) -> bool:
 def reason_to_compact_early(
     band: Band, cut: CutEstimate, rates: Rates, ttl: int, *, cold: bool, tiers: Sequence[int]
 ) -> str | None:
-    """For a prompt between `early` and `trigger`."""
+    """Say why a prompt between `early` and `trigger` should be compacted now, if it should."""
     if not worth_a_cut(band, cut, band.early):
         return None
     if any(cut.tokens_after < tier * TIER_MARGIN < cut.tokens for tier in tiers):
@@ -183,6 +188,7 @@ def is_last_use(band: Band, cut: CutEstimate, rates: Rates, ttl: int) -> bool:
 
 
 def lapse(cut: CutEstimate, rates: Rates, ttl: int) -> Lapse:
+    """Price a cut: its summary with the cache warm and cold, and the rewrite that follows."""
     rewrite = rates.miss_cost(max(0, cut.tokens_after - cut.head), ttl)
     if not cut.summary:
         return Lapse(0.0, 0.0, rewrite)
@@ -195,4 +201,5 @@ def lapse(cut: CutEstimate, rates: Rates, ttl: int) -> Lapse:
 
 
 def summary_cost(rates: Rates, tokens: int, read: int, length: int) -> float:
+    """Price a summary of `length` tokens, whose prompt has `tokens` and reads `read` of them."""
     return rates.prompt_cost(tokens, read, 0) + length * rates.output

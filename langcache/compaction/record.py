@@ -43,6 +43,7 @@ class CompactionRecord(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def covers(self) -> int:
+        """How many messages it changes, and so depends on."""
         return max(self.dropped, self.cleared)
 
 
@@ -61,7 +62,7 @@ UNTOUCHED = CompactionRecord(format=1)
 
 
 def read(message: BaseMessage, key: str, kind: type[T]) -> T | None:
-    """`None` for what is damaged, or of a format that this version does not know."""
+    """Decode a reply's record. `None` if it is absent, damaged or of an unknown format."""
     stored = message.response_metadata.get(key)
     try:
         return None if stored is None else msgspec.convert(stored, kind)
@@ -80,6 +81,7 @@ def digests(history: Sequence[BaseMessage], lengths: Iterable[int]) -> dict[int,
 
 
 def digest(messages: Sequence[BaseMessage]) -> str:
+    """Hash what the model reads of these messages."""
     return digests(messages, [len(messages)])[len(messages)]
 
 

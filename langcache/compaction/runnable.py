@@ -15,7 +15,10 @@ from langcache.hooks.pipeline import Pipeline
 def summarizer(
     handlers: list[Handler], model: BaseChatModel | str, instruction: str
 ) -> Runnable[list[AnyMessage], str]:
-    """Summarizes by extending a conversation's latest call, which these handlers now remember."""
+    """Make a runnable that summarizes by extending a conversation's latest call.
+
+    The handlers remember those calls from now on.
+    """
     writer, engine = chat_model("model", model), handlers[0].engine
     check_instruction(instruction)
     recent = RecentCalls(engine.store.texts, engine.notices)

@@ -77,11 +77,13 @@ class Compaction:
 
 
 def check_instruction(instruction: object) -> None:
+    """Raise unless a summary's instruction is some text."""
     if not isinstance(instruction, str) or not instruction.strip():
         raise ValueError(f"instruction must be some text, not {instruction!r}.")
 
 
 def chat_model(name: str, model: object) -> "BaseChatModel":
+    """Check or build the chat model that was given as the argument `name`."""
     from langchain_core.language_models import BaseChatModel
 
     if isinstance(model, str):

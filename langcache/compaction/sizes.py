@@ -19,6 +19,7 @@ SCALE_PRIOR = 500
 
 
 def scale_of(tokens: float, estimated: float) -> float:
+    """How many of the provider's tokens an estimated one stands for."""
     return (tokens + SCALE_PRIOR) / (estimated + SCALE_PRIOR)
 
 
@@ -51,6 +52,7 @@ class Sizes:
         return list(accumulate(map(estimate, self._kept), initial=0.0))
 
     def between(self, start: int, end: int) -> int:
+        """The tokens of the kept messages from `start` up to `end`."""
         return round((self._before[end] - self._before[start]) * self.scale)
 
     def boundaries(self) -> list[int]:
@@ -74,16 +76,19 @@ class Sizes:
         return max((index for index in self.boundaries() if index <= latest), default=0)
 
     def clearable(self, end: int) -> int:
+        """The tokens that clearing the tool results before `end` would save."""
         results = [m for m in self._kept[:end] if m.type in RESULTS and is_clearable(m)]
         return round((total(results) - len(results) * len(CLEARED) / CHARS_PER_TOKEN) * self.scale)
 
     def steps(self) -> list[int]:
+        """By how much the prompt grew at each of its latest calls."""
         replies = [index for index, message in enumerate(self._kept) if message.type in REPLIES]
         bounds = [*replies[-STEPS_RECALLED:], len(self._kept)]
         return [self.between(start, end) for start, end in pairwise(bounds)]
 
 
 def is_result(message: BaseMessage) -> bool:
+    """Whether a message answers a tool call, in any provider's form."""
     if message.type in RESULTS or message.type == "function":
         return True
     blocks = () if isinstance(message.content, str) else message.content

@@ -18,6 +18,7 @@ class CompactionStage(NamedTuple):
     settings: Compaction
 
     async def send(self, call: ModelCall, next: Next) -> Response:
+        """Send the call compacted as far as is due, and further after each overflow."""
         if not is_conversation(call):
             return await next.send(call)
         compactor = Compactor(CompactedCall(self.settings, self.engine, call), next)
@@ -37,6 +38,7 @@ class CompactionStage(NamedTuple):
                 await compactor.recover(error)
 
     async def quote(self, call: ModelCall, next: Next) -> Quote | None:
+        """Price the call as it would be sent, without writing any summary."""
         if is_conversation(call):
             call = CompactedCall(self.settings, self.engine, call).preview()
         return await next.quote(call)
@@ -52,5 +54,5 @@ class CompactionStage(NamedTuple):
 
 
 def is_conversation(call: ModelCall) -> bool:
-    """False for a call that middleware makes on the side, to select tools or to summarize."""
+    """Whether a call is the conversation's own, and not one that middleware makes aside."""
     return call.context.kind == "call" and "lc_source" not in call.metadata

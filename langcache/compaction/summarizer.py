@@ -34,6 +34,7 @@ class RecentCalls(NamedTuple):
     notices: WarnOnce
 
     async def send(self, call: ModelCall, next: Next) -> Response:
+        """Remember the call, and pass it on unchanged."""
         if is_conversation(call) and call.context.mode != "off":
             kept, (system, history) = replace(call, messages=[*call.messages]), split(call.messages)
             size = footprint(call.messages)
@@ -49,7 +50,7 @@ class RecentCalls(NamedTuple):
         return await next.quote(call)
 
     async def summarize(self, call: ModelCall, next: Next, instruction: str) -> str:
-        """Of the call's messages. Its model gets a transcript if no recent call held them."""
+        """Summarize the call's messages, from a transcript if no recent call held them."""
         if sent := self._find(call.context.origin, call.messages):
             sent = replace(sent, context=replace(sent.context, mode=call.context.mode))
             try:

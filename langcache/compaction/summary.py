@@ -70,21 +70,28 @@ class SummaryClient(NamedTuple):
 
     @property
     def extends(self) -> bool:
-        """It asks by adding to the conversation's own request, which reads the cache."""
+        """Whether it asks by adding to the conversation's own request, which reads the cache."""
         return not self.transcript_to and (allows_text(self.call.arguments) or bool(self.field))
 
     def from_transcript(self) -> "SummaryClient":
+        """Make a client that gives the same model a transcript instead."""
         return self._replace(transcript_to=self.model)
 
     def transcript(self, history: Sequence[BaseMessage]) -> QuotedHistory:
+        """Quote a history, with the attachments that this client's model can read."""
         return QuotedHistory(history, self._reads)
 
     async def quote(self, history: Sequence[BaseMessage]) -> Quote | None:
+        """Price a summary of this history."""
         transcript = None if self.extends else self.transcript(history)
         return await self.next.quote(self._request(history, transcript, again=False))
 
     async def write(self, history: Sequence[BaseMessage]) -> Summary:
-        """A reminder still reads the cache. A transcript does not, but offers no tool to call."""
+        """Get a summary of this history, or raise.
+
+        A reply that is no summary is followed by a reminder, which still reads the cache, and then
+        by a transcript, which does not but offers no tool to call.
+        """
         tries = [(self, False), (self, True), *[(self.from_transcript(), False)] * self.extends]
         room, replaced = 0, total(history)
         for client, again in tries:

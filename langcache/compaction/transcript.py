@@ -35,6 +35,7 @@ class QuotedHistory:
         return any(isinstance(piece, dict) for piece in self._pieces)
 
     def content(self, instruction: str) -> str | list[str | Json]:
+        """Make the content of a message that holds the transcript and then the instruction."""
         pieces = ["<conversation>\n", *self._pieces, "</conversation>\n\n", instruction]
         blocks: list[Any] = []
         for is_text, group in groupby(pieces, lambda piece: isinstance(piece, str)):

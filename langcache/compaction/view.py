@@ -29,7 +29,7 @@ def lead(history: Sequence[BaseMessage], record: CompactionRecord) -> list[BaseM
 
 
 def kept(history: Sequence[BaseMessage], record: CompactionRecord) -> list[BaseMessage]:
-    """One message for each of `history[record.dropped:]`."""
+    """The messages that stay, as the model sees them: one for each from `record.dropped` on."""
     messages = list(history[record.dropped :])
     for index, message in enumerate(history[record.dropped : record.cleared]):
         if message.type in RESULTS and is_clearable(message):
@@ -41,6 +41,7 @@ def kept(history: Sequence[BaseMessage], record: CompactionRecord) -> list[BaseM
 
 
 def is_clearable(result: BaseMessage) -> bool:
+    """Whether a tool's result can give way to the placeholder, and is longer than that."""
     content = result.content
     if isinstance(content, str):
         return len(content) > len(CLEARED)

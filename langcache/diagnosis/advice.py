@@ -76,6 +76,7 @@ class Finding(NamedTuple):
 
     @property
     def avoidable(self) -> int:
+        """The tokens that would have been read but for the cause."""
         return self.lost if self.resent is None else self.resent
 
 
@@ -86,7 +87,10 @@ def explain(
     paid: float = 0.0,
     ttls: tuple[int, ...] = (),
 ) -> Miss:
-    """`paid` is the price of each token that was not read, and `ttls` those on offer."""
+    """Turn a finding into a miss, with its cost and its fix.
+
+    `paid` is the price of each token that was not read, and `ttls` those on offer.
+    """
     change = finding.change
     cause, looks_like = change.cause, change.looks_like
     fix = _FIXES_BY_LIKENESS.get(looks_like, _FIXES[cause])

@@ -102,7 +102,7 @@ def _falls_short(read: int, possible: int, rules: Rules) -> bool:
 def _latest_turn(
     plan: Plan, previous: ConversationRecord, snapshot: Snapshot
 ) -> tuple[Plan, ConversationRecord]:
-    """A thread is matched to its last turn with these tools, and may have had others since."""
+    """Go by a thread's very last turn, if that came after the one with these tools."""
     lookup, sent = plan.lookup, plan.lookup.prompt.seen_before
     if previous.length < sent < len(lookup.prompt.history.blocks):
         latest = snapshot.get(CONVERSATIONS, lookup.matcher.name(sent - 1))
@@ -224,7 +224,7 @@ def _is_hand_off(lookup: CacheLookup, previous: ConversationRecord, snapshot: Sn
 
 
 def _is_unrelated(lookup: CacheLookup, previous: ConversationRecord, snapshot: Snapshot) -> bool:
-    """Sub-agents may share a thread or a closing instruction, but no reply."""
+    """Whether the matched conversation shares no reply, as with sub-agents on one thread."""
     history = lookup.prompt.history
     if lookup.kept_blocks or lookup.context.compacted or len(history.replies) < 2:
         return False

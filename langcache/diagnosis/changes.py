@@ -67,6 +67,7 @@ def find_change(role: Role, now: Section, before: Section | None) -> Change:
 
 
 def place_of(role: Role, section: Section, index: int) -> str:
+    """Name a block as a user would find it in the request, such as `messages[3]`."""
     block = section.blocks[index]
     if role == "tools":
         return f"tools[{block.item}]" + (f" ({block.name})" if block.name else "")

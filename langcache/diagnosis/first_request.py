@@ -36,9 +36,10 @@ class Repeat(NamedTuple):
 
 
 def find_repeat(lookup: CacheLookup, read: int, snapshot: Snapshot) -> tuple[Repeat, list[Update]]:
-    """The best of two comparisons, and the updates by which later requests find this one.
+    """Find what a request repeats of its site's last one, or of the most alike.
 
-    It takes time in proportion to the prompt, so it is for requests that have missed a lot.
+    It also returns the updates by which later requests find this one. It takes time in proportion
+    to the prompt, so it is for requests that have missed a lot.
     """
     prompt, site = lookup.prompt, lookup.site
     scope = lookup.route.key + prompt.root
@@ -58,7 +59,7 @@ def find_repeat(lookup: CacheLookup, read: int, snapshot: Snapshot) -> tuple[Rep
 
 
 def find_one_off_system(lookup: CacheLookup, snapshot: Snapshot) -> Change | None:
-    """A long system prompt that one template fills anew for each call, with no turn to follow."""
+    """Recognise a long system prompt that is filled anew for each call, with no turn after."""
     variant, system = lookup.site.variant, lookup.prompt.system
     latest, is_long = variant.latest, system.tokens >= lookup.route.rules.min_tokens
     if not (latest and is_long) or variant.calls < 2 or variant.continues:

@@ -34,6 +34,7 @@ class Estimator:
         raise RuntimeError("An estimate sends nothing.")
 
     async def quote(self, call: ModelCall, next: Next) -> Quote | None:
+        """Fill in `estimates`, and return the quote of the route that would be tried first."""
         selector = self._router.selector(call, next)
         await selector.recall()
         quotes = {name: await selector.quote(route) for name, route in selector.routes.items()}

@@ -19,6 +19,7 @@ class HealthRecords:
         self._stall_timeout = stall_timeout
 
     def of(self, route: FallbackRoute) -> Health:
+        """A route's health, after opening its circuit if calls to it have stalled."""
         health = self._store.get(HEALTH, route.key) or HEALTHY
         pending = self._store.get(PENDING, PRIVATE + route.key)
         if pending and pending.sent_at:
@@ -36,18 +37,21 @@ class HealthRecords:
         return self._store.get(PENDING, PRIVATE + route.key) is None
 
     def claim_probe(self, route: FallbackRoute, seen: Health) -> bool:
-        """False if another call has changed the route's health since it was `seen`."""
+        """Take the turn to test a resting route. False if its health has changed since `seen`."""
         if not seen.circuit_open_until:
             return True
         return self._swap(route, seen, breaker.after_probe(seen, self._now()))
 
     def sent(self, route: FallbackRoute, at: float) -> None:
+        """Note that a call is waiting for the route."""
         self._pending(route, lambda old: Pending((*old.sent_at, at), old.slowest_s))
 
     def heard(self, route: FallbackRoute, sent_at: float) -> None:
+        """Note that the route has begun to answer."""
         self._pending(route, lambda old: breaker.after_answer(old, self._now() - sent_at))
 
     def answered(self, route: FallbackRoute) -> None:
+        """Note a whole answer, which ends the route's run of failures."""
         if (health := self._store.get(HEALTH, route.key)) and health.failures:
             self._store.commit([HEALTH.put(route.key, HEALTHY)])  # a deletion would go unnoticed
             if health.circuit_open_until:
@@ -56,6 +60,8 @@ class HealthRecords:
     def failed(
         self, route: FallbackRoute, error: BaseException, failure: Failure, sent_at: float
     ) -> None:
+        """Note a failed attempt, and log it if that changes how the route is treated."""
+
         def without_this(old: Pending) -> Pending:
             waiting = list(old.sent_at)
             if sent_at in waiting:

@@ -60,6 +60,7 @@ _NOT_LENT = ("__", "_stream", "_astream")
 def fallback(
     handler: Handler, models: Sequence[Model], options: Options, **fields: Any
 ) -> "FallbackModel":
+    """Make a fallback model of these routes. `fields` are those of any chat model."""
     routes: list[FallbackRoute] = []
     seen: Counter[str] = Counter()
     for given in map(_built, models):
@@ -111,6 +112,7 @@ class Backups:
             fallback(handler, self._models, Options())
 
     def behind(self, model: Any) -> Any:
+        """Make a fallback with `model` as its primary, or reuse the last one if it had that."""
         if not self._models:
             return model
         primary, made = self._latest
@@ -187,7 +189,7 @@ class FallbackModel(BaseChatModel):
             setattr(self._primary, name, value)
 
     def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
-        """A field that only the primary has is changed in a copy of the primary."""
+        """Copy the model. A field that only the primary has is changed in a copy of that."""
         own = {k: v for k, v in (update or {}).items() if k in type(self).model_fields}
         if lent := without(dict(update or {}), *own):
             first, *rest = self.router.routes
@@ -234,6 +236,7 @@ class FallbackModel(BaseChatModel):
     async def aestimate(
         self, input: LanguageModelInput, config: RunnableConfig | None = None, **kwargs: Any
     ) -> list[RouteEstimate]:
+        """The same as `estimate`, in a worker thread."""
         return await run_in_executor(None, self.estimate, input, config, **kwargs)
 
     def author_of(self, reply: BaseMessage) -> Target:
@@ -370,12 +373,14 @@ class FallbackBinding(_ChatModelBinding):
     def estimate(
         self, input: LanguageModelInput, config: RunnableConfig | None = None, **kwargs: Any
     ) -> list[RouteEstimate]:
+        """What this call would cost on each route, with what is bound. Nothing is sent."""
         assert isinstance(self.bound, FallbackModel)
         return self.bound.estimate(input, self._merge_configs(config), **{**self.kwargs, **kwargs})
 
     async def aestimate(
         self, input: LanguageModelInput, config: RunnableConfig | None = None, **kwargs: Any
     ) -> list[RouteEstimate]:
+        """The same as `estimate`, in a worker thread."""
         return await run_in_executor(None, self.estimate, input, config, **kwargs)
 
 

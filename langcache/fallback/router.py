@@ -33,6 +33,7 @@ class Router:
         return self
 
     def selector(self, call: ModelCall, next: Next) -> RouteSelector:
+        """Make one call's view of the routes."""
         return RouteSelector(self.engine, self.routes, self.options, call, next)
 
     async def send(self, call: ModelCall, next: Next) -> Response:

@@ -78,13 +78,14 @@ class Bound:
         """The primary's arguments, which the run carries for tracers and middleware to see."""
 
     def target(self, route: FallbackRoute) -> Target:
+        """A route's model and arguments, once it has bound these tools or this schema."""
         if route.name not in self._targets:
             with raising_to_caller():  # the route's own error, as if it had refused the call
                 self._targets[route.name] = self._bind(route)
         return self._targets[route.name]
 
     def check(self, reply: BaseMessage) -> None:
-        """A reply that does not parse is a failed attempt, as it is for `with_fallbacks`."""
+        """Raise if a reply does not parse, which fails an attempt as in `with_fallbacks`."""
         if self._parse:
             with raising_to_caller():
                 self._parse(reply)
@@ -92,7 +93,7 @@ class Bound:
 
 @contextmanager
 def raising_to_caller() -> Iterator[None]:
-    """Around the user's or a route's own code, whose errors are no faults of ours."""
+    """Mark errors as the caller's, around code of the user's or a route's."""
     try:
         yield
     except Exception as error:
@@ -101,7 +102,7 @@ def raising_to_caller() -> Iterator[None]:
 
 
 def target_for(route: FallbackRoute, arguments: Mapping[str, Any]) -> Target:
-    """The route's own arguments, then what was bound, then those of this call."""
+    """Merge a route's own arguments, then what was bound, then those of this call."""
     (model, own), given = route.target, without(dict(arguments), BOUND, SELECTED)
     if (bound := arguments.get(BOUND)) is None:
         return Target(model, own | given)
@@ -111,6 +112,7 @@ def target_for(route: FallbackRoute, arguments: Mapping[str, Any]) -> Target:
 
 
 def is_forced(tool_choice: object) -> bool:
+    """Whether a `tool_choice` makes the model call a tool."""
     free = ("auto", "none", {"type": "auto"}, {"type": "none"})
     return bool(tool_choice) and tool_choice not in free
 

@@ -81,7 +81,7 @@ class RouteSelector:
             await self._find_by_warmth()
 
     def is_settled(self) -> bool:
-        """The usual case, with nothing to weigh: the preferred route is well, and can take it."""
+        """Whether there is nothing to weigh: the preferred route is well, and can take the call."""
         first = self.ranked[0]
         if self._by_cost or self.health.of(first) != HEALTHY or self._lacks(first):
             return False
@@ -91,6 +91,7 @@ class RouteSelector:
         return not window or self._message_tokens <= window
 
     async def situation(self) -> Situation:
+        """Gather all that the policy needs, with fresh quotes where remembered ones will not do."""
         engine, context, stay = self._engine, self.call.context, self._stay
         now, recalled, candidates = engine.clock.now(), self._recalled, []
         owes_retries = self._options.persists and context.mode != "off"  # off, the SDKs make them
@@ -123,9 +124,11 @@ class RouteSelector:
         )
 
     def outgoing(self, route: FallbackRoute) -> ModelCall:
+        """Make the copy of the call that a route can take."""
         return outgoing_call(route, self.routes, self.call, self._replies)
 
     async def quote(self, route: FallbackRoute) -> Quote | None:
+        """Price the call on a route, once. `None` if its request cannot be built."""
         if route.name not in self.quotes:
             self.quotes[route.name] = None
             try:
@@ -136,7 +139,7 @@ class RouteSelector:
         return self.quotes[route.name]
 
     def stamp(self, route: FallbackRoute) -> Json:
-        """For a reply by this route."""
+        """Make the metadata for a reply by this route."""
         if self.call.context.kind != "call" or (route is self.ranked[0] and not self._by_cost):
             return {ROUTE: route.name}
         return {ROUTE: route.name, STAY: os.urandom(12).hex()}

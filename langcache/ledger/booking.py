@@ -16,6 +16,7 @@ DELEGATED = "run by the provider for"
 
 
 def new_call(context: CallContext, provider: str, model: str, now: float) -> Call:
+    """Open the record of a request, with what is known before it is sent."""
     origin = context.origin
     return Call(
         at=now,
@@ -89,7 +90,7 @@ def charge(record: Call, usd: float | None) -> Call:
 
 
 def reported_usage(counts: Mapping[str, Any]) -> Usage:
-    """From LangChain's own `usage_metadata`, for a request that langcache did not see."""
+    """Read LangChain's own `usage_metadata`, for a request that langcache did not see."""
     details = counts.get("input_token_details") or {}
     reads = [count or 0 for name, count in details.items() if name.endswith("cache_read")]
     writes = [

@@ -15,7 +15,7 @@ Cell = tuple[str | None, ...]  # a value for each key
 
 
 def check_labels(keys: Iterable[str] | None) -> tuple[str, ...]:
-    """The metadata keys that a user names as labels, each once."""
+    """Check the metadata keys that a user names as labels, and list each once."""
     if isinstance(keys, str | bytes) or not isinstance(keys, Iterable | None):
         raise TypeError('labels must be a list of metadata keys, such as ["customer"].')
     keys = list(keys or ())
@@ -31,6 +31,7 @@ def check_labels(keys: Iterable[str] | None) -> tuple[str, ...]:
 
 
 def labels_of(metadata: Mapping[str, object], keys: Iterable[str]) -> dict[str, str]:
+    """Pick a run's labels out of its metadata."""
     return {key: as_value(value) for key in keys if (value := metadata.get(key)) is not None}
 
 
@@ -44,10 +45,11 @@ def as_value(value: object) -> str:
 
 
 def value_reader(key: str) -> Callable[[Call], str | None]:
+    """Make the function that reads a record's value for a built-in key or a label."""
     return attrgetter(key) if key in BUILT_IN else lambda call: call.labels.get(key)
 
 
 def cell_reader(built_in: Sequence[str], labels: Sequence[str]) -> Callable[[Call], Cell]:
-    """Reads a record's values for two or more built-in keys, and then for the labels."""
+    """Make the function that reads a record's values for two or more keys, and for labels."""
     read: Callable[[Call], Cell] = attrgetter(*built_in)
     return (lambda call: read(call) + tuple(map(call.labels.get, labels))) if labels else read

@@ -42,14 +42,16 @@ class Ledger:
         notices: WarnOnce,
         labels: Sequence[str] = (),
     ) -> None:
-        """`sinks` are named by what they do, for the warning if one fails. One that another
-        ledger may share, as a log, has a `destination`."""
+        """Hand each record to `sinks`, whose names say what failed if one does.
+
+        A sink that another ledger may share, such as a log, has a `destination`.
+        """
         self._prices = prices
         self._notices = notices
         self._calls: deque[Call] = deque(maxlen=KEPT_CALLS)
         aging = {"thread": EARLIER_THREADS, "day": EARLIER_DAYS}
         self._breakdown = Breakdown((*BUILT_IN, *labels), KEPT_CELLS, aging)
-        self._totals = CallTotals()  # kept as well, so that a budget check need not sum the cells
+        self._totals = CallTotals()  # kept as well, so that a report need not sum the cells
         self._backlog = Backlog(self._count)
         self._sinks: dict[str, Sink] = {"adding up a call": self._backlog, **sinks}
         self._delivery = _Delivery()
@@ -70,22 +72,24 @@ class Ledger:
         call.stock_input_cost_usd = 0.0 if paid and only_serves_the_cache else paid
 
     def add(self, call: Call, observers: Iterable[Sink] = ()) -> None:
+        """Take a finished record. `observers` are the other ledgers that want it."""
         self._add(call, self._sinks)
         for observer in observers:
             observer(call)
 
     def observer(self, labels: dict[str, str], before: Sequence["Ledger"]) -> Sink:
-        """Takes copies of records that the ledgers `before` have had, under this one's labels."""
+        """Make a sink that copies here, under these labels, what the ledgers `before` have had."""
         served = [_destination(sink) for other in before for sink in other._sinks.values()]
         sinks = {name: s for name, s in self._sinks.items() if _destination(s) not in served}
         return lambda call: self._add(replace(call, labels=labels), sinks)
 
     def shares_log_with(self, other: "Ledger") -> bool:
+        """Whether both ledgers write to the same file."""
         ours, theirs = (_destination(each._sinks.get(LOG_SINK)) for each in (self, other))
         return ours is not None and ours == theirs
 
     def _add(self, call: Call, sinks: Mapping[str, Sink]) -> None:
-        """A sink is never entered twice on one thread, as it would be by a finaliser."""
+        """Hand a record to the sinks. One from a finaliser waits, so that none is re-entered."""
         delivery = self._delivery
         delivery.queue.append((call, sinks))
         while delivery.queue and not delivery.busy:
@@ -102,6 +106,7 @@ class Ledger:
                 delivery.busy = False
 
     def report(self) -> Report:
+        """Make a snapshot of every record so far."""
         with self._backlog.settled():
             report = Report(self._calls.copy(), self._breakdown.cells.copy(), self._breakdown.keys)
             report.totals = replace(self._totals)

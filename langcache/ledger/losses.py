@@ -27,14 +27,17 @@ class Losses(Struct):
     """What their fixes would have saved."""
 
     def add(self, miss: Miss) -> None:
+        """Count one more miss."""
         self._add(miss, 1, miss.lost_tokens, miss.lost_usd)
         self.saving_usd += (miss.lost_usd if miss.saving_usd is None else miss.saving_usd) or 0.0
 
     def merge(self, other: "Losses") -> None:
+        """Take in another sum, whose misses are the later ones."""
         self._add(other.latest, other.misses, other.lost_tokens, other.lost_usd)
         self.saving_usd += other.saving_usd
 
     def weight(self) -> tuple[float, int, int]:
+        """The key to rank by: dollars, then tokens, then misses."""
         return self.lost_usd or 0.0, self.lost_tokens, self.misses
 
     def _add(self, latest: Miss, misses: int, tokens: int, usd: float | None) -> None:
@@ -78,6 +81,7 @@ class Misses:
             self.add(call)
 
     def add(self, call: Call) -> None:
+        """Count a record's miss, if it has one."""
         if not (miss := call.miss):
             return
         # A change in the history moves to another message on each turn.
@@ -88,17 +92,18 @@ class Misses:
         self._groups.setdefault(group, Losses(miss)).add(miss)
 
     def ranked(self) -> list[tuple[MissGroup, Losses]]:
-        """Costliest first."""
+        """List the groups, costliest first."""
         return sorted(self._groups.items(), key=lambda item: item[1].weight(), reverse=True)
 
     def by_cause(self) -> dict[Cause, Losses]:
+        """Merge the groups that have the same cause."""
         causes: dict[Cause, Losses] = {}
         for group, losses in self.ranked():
             causes.setdefault(group.cause, Losses(losses.latest)).merge(losses)
         return causes
 
     def lost_usd(self, cause: Cause | None = None) -> float | None:
-        """`None` if tokens were lost, and none at a known price."""
+        """The dollars lost, in all or to a cause. `None` if no lost token has a known price."""
         losses = [
             each
             for group, each in self._groups.items()

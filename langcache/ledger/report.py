@@ -79,7 +79,7 @@ class Report:
 
     @property
     def saved_usd(self) -> float | None:
-        """Against no caching, net of write premiums, pings and storage."""
+        """The saving against no caching, net of write premiums, pings and storage."""
         return self._known(self.totals.uncached_input_cost_usd - self.totals.input_cost_usd)
 
     @property
@@ -89,6 +89,7 @@ class Report:
 
     @property
     def saved_vs_stock_usd(self) -> float | None:
+        """An estimate of the saving against stock caching."""
         stock = self.stock_input_cost_usd
         return None if stock is None else stock - self.totals.input_cost_usd
 
@@ -100,7 +101,7 @@ class Report:
 
     @property
     def comparisons(self) -> dict[str, Comparison]:
-        """For each policy, the calls that have an estimate. Older logs and hosts may have none."""
+        """What was paid beside each policy's estimate, over the calls that have one."""
         found = {}
         for policy in POLICIES if self.input_cost_usd is not None else ():
             estimate = getattr(self.totals, f"{policy}_usd")
@@ -207,6 +208,7 @@ def decision(report: Report) -> str:
 
 
 def decision_rows(report: Report) -> list[list[str]]:
+    """Lay out what the input cost, and then what it would have under each policy."""
     paid, uncached = report.input_cost_usd, report.uncached_input_cost_usd
     modes = sorted(filter(None, report.by("mode")))
     rows = [
@@ -226,6 +228,7 @@ def decision_rows(report: Report) -> list[list[str]]:
 
 
 def model_rows(report: Report) -> list[Row]:
+    """Lay out the figures of each model and kind of call, and any total."""
     rows: list[Row] = [
         [model if kind == "call" else f"{model} ({kind})", *figures(part)]
         for model, group in report.by("model").items()
@@ -235,6 +238,7 @@ def model_rows(report: Report) -> list[Row]:
 
 
 def figures(report: Report) -> list[str]:
+    """Format a report's figures for `COLUMNS`."""
     totals = report.totals
     tokens = totals.input_tokens
     return [
@@ -249,6 +253,7 @@ def figures(report: Report) -> list[str]:
 
 
 def notes(report: Report) -> Iterator[str]:
+    """Say what a report's figures estimate or leave out."""
     totals = report.totals
     yield "* An estimate for the same requests. Stock caching is LangChain's middleware."
     if totals.priced and None in map(report.forecast.get, POLICIES):

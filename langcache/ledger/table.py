@@ -14,6 +14,7 @@ Row = Sequence[str | None]
 
 
 def difference(usd: float | None, baseline: float | None) -> str:
+    """Format by what share a sum exceeds a baseline, or nothing if either is unknown."""
     if usd is None or not baseline:
         return ""
     return f"{usd / baseline - 1:+z,.1%}"
@@ -42,6 +43,7 @@ def listing(title: str, items: Iterable[Sequence[str]]) -> str:
 
 
 def paragraphs(texts: Iterable[str]) -> str:
+    """Wrap each text, starting on a new line."""
     return _laid_out(Text("\n").join(map(_cell, texts)))
 
 
@@ -67,6 +69,7 @@ def _cell(name: str | None) -> Text:
 
 
 def dollars(usd: float | None, places: int | None = None) -> str:
+    """Format a sum, by default with fewer places the larger it is."""
     if usd is None:
         return "unknown"
     if places is None:
@@ -75,4 +78,5 @@ def dollars(usd: float | None, places: int | None = None) -> str:
 
 
 def percent(share: float | None) -> str:
+    """Format a share, or a dash if it is unknown."""
     return "-" if share is None else f"{share:.1%}"

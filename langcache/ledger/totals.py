@@ -47,9 +47,11 @@ class CallTotals(Struct, gc=False):
 
     @classmethod
     def sum(cls, parts: Iterable["CallTotals"]) -> Self:
+        """Add up several totals."""
         return cls(*map(sum, zip(*map(astuple, parts), strict=True)))
 
     def add(self, call: Call) -> None:
+        """Count one record."""
         self.calls += 1
         if call.error is not None:  # each failed attempt at a call repeats the flags below
             self.failed += 1
@@ -97,10 +99,12 @@ class CallTotals(Struct, gc=False):
 
     @property
     def known_read_tokens(self) -> int | None:
+        """The tokens read, or `None` if no provider reported its reads."""
         return self.read_tokens if self.read_tokens or self.readable_tokens else None
 
     @property
     def known_write_tokens(self) -> int | None:
+        """The tokens written, or `None` if the only sign of them is a missing count."""
         return None if self.without_write_count and not self.write_tokens else self.write_tokens
 
 
@@ -125,6 +129,7 @@ class Breakdown:
         self._closed: dict[int, set[str | None]] = {}
 
     def add(self, call: Call) -> None:
+        """Count a record in its cell, and make room if the cells are too many."""
         cell = self._cell_of(call)
         for index, kept in self._closed.items():
             if cell[index] not in kept:
@@ -149,7 +154,7 @@ class Breakdown:
                 self._close(index)
 
     def _age(self, index: int) -> bool:
-        """False if the key had no value to lose."""
+        """Fold the less recent half of a key's values into one. False if it had none to lose."""
         name = self._aging[index]
         latest = dict.fromkeys(cell[index] for cell in reversed(self.cells))
         values = [value for value in latest if value not in (None, name, OTHER)]

@@ -21,6 +21,7 @@ _content, _name, _args = itemgetter("content"), itemgetter("name"), itemgetter("
 
 
 def estimate(message: BaseMessage) -> float:
+    """Estimate a message's tokens: its text, attachments, thinking and tool calls."""
     fields = vars(message)
     size = _length(text) if isinstance(text := fields["content"], str) else _blocks_length(fields)
     for call in fields.get("tool_calls") or ():
@@ -29,7 +30,7 @@ def estimate(message: BaseMessage) -> float:
 
 
 def total(messages: Sequence[BaseMessage]) -> float:
-    """The sum of their estimates, with no Python step for a message of plain text."""
+    """Add up the messages' estimates, with no Python step for one of plain text."""
     if len(messages) <= FEW:
         return sum(map(estimate, messages))
     fields = list(map(vars, messages))

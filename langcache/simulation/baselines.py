@@ -30,7 +30,7 @@ def separate_heads(conversations: Iterable[Conversation]) -> Iterator[Conversati
 
 
 def fixed_cost(conversation: Conversation, ttl: int, pings: int = 0) -> float:
-    """Every prompt is written with `ttl`, and a timer sends up to `pings` in each pause."""
+    """The cost if every prompt is written with `ttl`, and a timer sends up to `pings` a pause."""
     rates, interval, total, cached = conversation.rates, ping_interval(ttl), 0.0, 0
     for request, gap, reused in conversation.steps():
         sent = int(min(pings, gap / interval))

@@ -21,7 +21,10 @@ class Costs(NamedTuple):
 
 
 def costs_of(recording: Recording, totals: Totals, *, repriced: bool) -> Costs:
-    """`totals` is the simulation of `recording`, at other prices than its own if `repriced`."""
+    """Reconcile a recording's simulated `totals` with what its logs say was billed.
+
+    `repriced` says that the simulation used other prices than the recording's own.
+    """
     costs: dict[str, float | None] = {
         "uncached": totals.uncached,
         "stock_5m": totals.stock_short,

@@ -79,7 +79,7 @@ _Logged = dict[tuple[object, str, str], Recorded]
 
 
 def read_recording(*paths: Path) -> Recording:
-    """Raises LogError, naming the file and line, for one that is neither a trace nor a log."""
+    """Read traces and logs. For a file that is neither, `LogError` names it and the line."""
     recording = Recording()
     logged: _Logged = {}
     for path in paths:

@@ -28,12 +28,13 @@ class Priced:
 
 
 def at_read_price(recorded: Sequence[Recorded], read: float) -> Priced:
+    """Price conversations in plain input tokens, under Claude's rules and this read price."""
     rates = claude_rates(read)
     return Priced([_conversation(each, rates, (300, HOUR)) for each in recorded], read)
 
 
 def at_list_prices(recorded: Sequence[Recorded], now: float, model: str | None = None) -> Priced:
-    """Today's prices of `model` ("name" or "provider:name"), or of each conversation's own."""
+    """Price conversations as `model` ("name" or "provider:name") or their own, at `now`."""
     prices, priced = Prices(), Priced([])
     dialects = cache(lambda names: [each for name in names for each in dialects_named(name)])
     for each in recorded:

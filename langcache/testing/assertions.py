@@ -26,7 +26,7 @@ def assert_cache_hits(
     allow: Iterable[str] = (Cause.COMPACTED,),
     excerpts: bool = False,
 ) -> None:
-    """Every call after a first, cold one read what it could have, but for the causes allowed."""
+    """Assert that each call after a cold one read what it could, but for the causes allowed."""
     __tracebackhide__ = True
     causes = set(Cause) - {Cause.COLD, *map(Cause, allow)}
     if misses := _misses(source, causes, excerpts):
@@ -36,7 +36,7 @@ def assert_cache_hits(
 def assert_prefix_stable(
     source: "LangCache | Report", *, allow: Iterable[str] = (), excerpts: bool = False
 ) -> None:
-    """No call lost the cache by changing tools, instructions, settings or earlier messages."""
+    """Assert that no call lost the cache to changed tools, instructions, settings or history."""
     __tracebackhide__ = True
     if misses := _misses(source, MOVED - {*map(Cause, allow)}, excerpts):
         raise AssertionError(_listing("The prompt's prefix moved", misses))
@@ -45,7 +45,7 @@ def assert_prefix_stable(
 def assert_hit_rate(
     source: "LangCache | Report", at_least: float, *, excerpts: bool = False
 ) -> None:
-    """At least this share of all input tokens, from 0 to 1, was read from the cache."""
+    """Assert that at least this share of all input tokens, from 0 to 1, was read from cache."""
     __tracebackhide__ = True
     if not 0 <= at_least <= 1:
         raise ValueError(f"at_least is a share from 0 to 1, not {at_least!r}.")

@@ -15,7 +15,7 @@ OPENAI_12H_SURCHARGE = 1.25
 
 @dataclass(frozen=True, slots=True)
 class Usage:
-    """Reads and writes are parts of `input`, and `long_write` is a part of `write`."""
+    """A prompt's tokens. `read` and `write` are parts of `input`, and `long_write` of `write`."""
 
     input: int
     read: int = 0
@@ -37,7 +37,7 @@ class Usage:
 
 @dataclass(frozen=True)
 class Bill:
-    """`units` is the cost of the input in tokens of plain input, at the model's lowest tier."""
+    """A cost. `units` is the input's, in tokens of plain input at the model's lowest tier."""
 
     input_usd: float = 0.0
     output_usd: float = 0.0
@@ -47,11 +47,13 @@ class Bill:
         return Bill(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
 
     def times(self, factor: float) -> "Bill":
+        """Apply a surcharge, which leaves the units as they are."""
         return Bill(self.input_usd * factor, self.output_usd * factor, self.units)
 
 
 @lru_cache(maxsize=256)
 def listing(seller: str, model: str) -> tuple[Provider, ModelInfo] | None:
+    """Find a model in genai-prices."""
     try:
         found = genai_prices.calc_price(genai_prices.Usage(), model, provider_id=seller)
     except LookupError:

@@ -12,7 +12,7 @@ from langcache.testing.transport import Transport
 
 
 def connect(client: Any, transport: Transport) -> None:
-    """botocore opens no socket for a request that a `before-send` handler answers."""
+    """Answer a client's requests from a `before-send` handler, so that it opens no socket."""
 
     def send(request: Any, **_: Any) -> Any:
         seconds = request.context.get("read_timeout") or client.meta.config.read_timeout

@@ -26,6 +26,7 @@ EXTRAS = {
 
 
 def chat_model(spec: str, transport: Transport, options: Json) -> BaseChatModel:
+    """Build the chat model for "provider:model", with a dummy key and this transport."""
     prefix, _, model = spec.partition(":")
     if prefix not in BUILDERS or not model:
         raise ValueError(f'Expected "provider:model" with one of {", ".join(BUILDERS)}: {spec!r}.')

@@ -47,9 +47,11 @@ class VirtualClock:
         self._firing_thread: int | None = None
 
     def now(self) -> float:
+        """The virtual time, in seconds since the epoch."""
         return self._now
 
     def call_at(self, when: float, callback: Callable[[], object]) -> Timer:
+        """Set a timer, which fires when the time is moved on to `when`."""
         timer = Timer(callback)
         with self._lock:
             heapq.heappush(self._timers, (when, next(self._arrival), timer))
@@ -66,6 +68,7 @@ class VirtualClock:
         self._move(when, wait_for_timers=True)
 
     def sleep(self, seconds: float) -> None:
+        """Block until the time has moved on by `seconds`, moving it if nobody else is busy."""
         if self._firing_thread == threading.get_ident():
             self._reach(self._now + seconds)  # later timers run late, as on the system clock
             return
@@ -79,6 +82,7 @@ class VirtualClock:
                     self._step()
 
     async def asleep(self, seconds: float) -> None:
+        """The same as `sleep`, for a task."""
         loop, woken = asyncio.get_running_loop(), asyncio.Event()
         runnable = getattr(loop, "_ready", ())  # asyncio has no public view of its queue
 

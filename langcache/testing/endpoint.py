@@ -62,28 +62,34 @@ class Endpoint(ABC):
 
     @abstractmethod
     def read(self, request: Exchange) -> Prompt:
-        """Raises `ApiError` where the real API would refuse."""
+        """Read a request's prompt. Raises `ApiError` where the real API would refuse it."""
 
     @abstractmethod
-    def use_cache(self, request: Exchange, prompt: Prompt, at: Moment) -> Usage: ...
+    def use_cache(self, request: Exchange, prompt: Prompt, at: Moment) -> Usage:
+        """Read from the cache and write to it, and count both."""
 
     @abstractmethod
-    def response(self, turn: Turn) -> Json: ...
+    def response(self, turn: Turn) -> Json:
+        """Make the body of an answer that is not streamed."""
 
     @abstractmethod
-    def events(self, turn: Turn) -> Iterator[bytes]: ...
+    def events(self, turn: Turn) -> Iterator[bytes]:
+        """Make the events of a streamed answer."""
 
     @abstractmethod
-    def error(self, error: ApiError) -> Json: ...
+    def error(self, error: ApiError) -> Json:
+        """Make the body of an error response."""
 
     @abstractmethod
     def error_event(self) -> bytes:
         """A server's failure in the middle of a stream."""
 
     @abstractmethod
-    def overflow(self, size: int, window: int) -> ApiError: ...
+    def overflow(self, size: int, window: int) -> ApiError:
+        """Make the error for a prompt that does not fit the context window."""
 
     def model(self, request: Exchange) -> str:
+        """Name the model that a request is for."""
         return str(request.body.get("model", ""))
 
     def manage(self, request: Exchange) -> Json | None:
@@ -95,32 +101,38 @@ class Endpoint(ABC):
         return
 
     def best_effort(self, usage: Usage) -> Usage:
-        """A cache that promises no hit loses some by chance."""
+        """Lose a hit by chance, as a cache that promises none does."""
         return (
             Usage(usage.input) if self.backend.chance.random() < self.backend.miss_rate else usage
         )
 
     def window(self, model: str) -> int:
+        """A model's context window, in tokens."""
         listed = listing(self.seller, model)
         return (listed and listed[1].context_window) or 1_000_000
 
     def bill(self, turn: Turn) -> Bill:
+        """Price a turn."""
         return self.list_price(turn)
 
     def list_price(self, turn: Turn, context: Json | None = None) -> Bill:
+        """Price a turn by genai-prices, at the tier or speed that `context` names."""
         model, output = turn.prompt.model, turn.reply.tokens
         return list_price(self.seller, model, turn.usage, output, turn.request.at, context)
 
     def headers(self, outcome: Turn | ApiError) -> dict[str, str]:
+        """The further headers of an answer or an error."""
         return {}
 
     def status(self, error: ApiError) -> int:
+        """The HTTP status that this API gives an error."""
         if error.code == "quota" and self.quota_status:
             return self.quota_status
         return self.overloaded_status if error.status == 529 else error.status
 
 
 def sse(data: Json, event: str | None = None) -> bytes:
+    """Frame one server-sent event."""
     name = f"event: {event}\n" if event else ""
     return f"{name}data: {dumps(data)}\n\n".encode()
 

@@ -85,6 +85,7 @@ class Outage:
     model: str | None
 
     def strikes(self, request: Exchange) -> bool:
+        """Whether the fault applies to this request."""
         return (
             self.times > 0
             and request.at < self.until

@@ -18,10 +18,12 @@ SECTIONS = ("tools", "system", "messages")
 
 
 def tokens(chars: int) -> int:
+    """Count the tokens of so many characters."""
     return -(-chars // CHARS_PER_TOKEN)
 
 
 def dumps(value: Any) -> str:
+    """Write compact JSON, with keys in their given order."""
     return msgspec.json.encode(value).decode()
 
 
@@ -31,6 +33,7 @@ def canonical(value: Any) -> str:
 
 
 def fingerprint(value: Any) -> str:
+    """Hash a JSON value."""
     return xxh3_128(msgspec.json.encode(value)).hexdigest()
 
 
@@ -40,6 +43,7 @@ def media(value: Any) -> str:
 
 
 def without(block: Json, *names: str) -> Json:
+    """Copy an object without these fields."""
     return {name: value for name, value in block.items() if name not in names}
 
 
@@ -58,12 +62,16 @@ class Block:
     bound: str | None = None  # what Claude's later thinking is bound to, where that is not `text`
 
     def head(self) -> bytes:
+        """What must match before the block's text, in a prefix's hash."""
         return f"\0{self.role}\0{self.kind}\0{self.label}\0".encode()
 
 
 @dataclass
 class Prompt:
-    """`settings` holds, for each section, the values whose change loses it and all after it."""
+    """What a model reads.
+
+    `settings` holds, for each section, the values whose change loses it and all after it.
+    """
 
     model: str
     scope: str
@@ -90,6 +98,7 @@ class Prompt:
 
     @cached_property
     def markers(self) -> list[int]:
+        """The positions of the blocks that are marked."""
         return [index for index, block in enumerate(self.blocks) if block.ttl]
 
     @cached_property
@@ -121,6 +130,7 @@ class Prompt:
         return Usage(self.tokens, read, end - read, long_end - read, long_ttl)
 
     def section_digest(self, section: str) -> str:
+        """Hash the blocks of one section."""
         blocks = [(block.label, block.text) for block in self.blocks if block.section == section]
         return fingerprint(blocks)
 

@@ -74,10 +74,12 @@ class FakeProvider:
 
     @property
     def cost_usd(self) -> float:
+        """What everything has cost so far."""
         return math.fsum(request.cost_usd for request in self.requests) + self.storage_cost_usd
 
     @property
     def input_cost_usd(self) -> float:
+        """What input and storage have cost so far."""
         return math.fsum(each.input_cost_usd for each in self.requests) + self.storage_cost_usd
 
     @property

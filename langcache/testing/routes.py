@@ -37,7 +37,7 @@ OPENAI_MODEL = re.compile(r"gpt-(?!oss)|o\d")
 
 
 def route(url: str, model: str) -> type[Endpoint] | None:
-    """An OpenAI model on an unknown host is taken to be behind a gateway to OpenAI."""
+    """Find a URL's API. An OpenAI model on an unknown host is taken to be behind a gateway."""
     address = url.partition("?")[0]
     found = next((kind for pattern, kind in ROUTES.items() if re.search(pattern, address)), None)
     return Chat if found is SelfHosted and OPENAI_MODEL.match(model) else found

@@ -84,6 +84,7 @@ class _Connection(BaseHTTPRequestHandler):
 
 @contextlib.contextmanager
 def serve(handle: Handler, clock: Clock) -> Iterator[str]:
+    """Serve on a free loopback port for the length of a `with` block. Yields the URL."""
     with _Server(handle, clock) as server:
         thread = threading.Thread(target=server.serve_forever, args=(POLL,), daemon=True)
         thread.start()

@@ -50,6 +50,7 @@ PENDING = Table("pending", Pending, capacity=10_000, lifetime=HOUR)
 
 
 def after_failure(health: Health, failure: Failure, took_s: float, now: float) -> Health:
+    """A route's health after a failure. One that is about the request changes nothing."""
     if failure.kind not in (ErrorKind.TRANSIENT, ErrorKind.DENIED):
         return health
     failures, since = health.failures + 1, health.since if health.failures else now
@@ -65,12 +66,12 @@ def after_failure(health: Health, failure: Failure, took_s: float, now: float) -
 
 
 def after_probe(health: Health, now: float) -> Health:
-    """Once a call has set out to test a route whose circuit was opened."""
+    """A route's health once a call has set out to test it, which keeps others away."""
     return replace(health, tried_at=now, circuit_open_until=now + max(PROBE_S, health.took_s))
 
 
 def after_answer(pending: Pending, took_s: float) -> Pending:
-    """An answer has begun, so the calls that are still silent are merely slow."""
+    """What is pending once an answer has begun: nothing, as silent calls are merely slow."""
     return Pending((), max(took_s, pending.slowest_s * SLOWEST_DECAY))
 
 
@@ -91,4 +92,5 @@ def after_silence(health: Health, pending: Pending, stall_timeout: float, now: f
 
 
 def has_just_stalled(health: Health, now: float) -> bool:
+    """Whether the latest failure was slow, and ended less long ago than it lasted."""
     return health.took_s >= SLOW_FAILURE_S and now - health.tried_at < health.took_s

@@ -39,6 +39,7 @@ class Failed(NamedTuple):
 
 
 def first_step(situation: Situation) -> Step:
+    """Choose a call's first route, with any short wait that its provider has asked for."""
     name, reason = choose(situation, situation.routes)
     asked = situation.route(name).health.retry_after_until - situation.now
     return Step(name, reason, asked if 0 < asked <= situation.limits.max_wait else 0.0)

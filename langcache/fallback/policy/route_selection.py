@@ -125,13 +125,14 @@ def _able_and_usable(
 
 
 def is_available(situation: Situation, route: RouteCandidate) -> bool:
+    """Whether a route may be asked now."""
     # The summary may just have stalled there, and one turn is not to sit through that twice.
     shunned = situation.compacted and has_just_stalled(route.health, situation.now)
     return route.health.circuit_open_until <= situation.now and not shunned
 
 
 def fits(situation: Situation, route: RouteCandidate) -> bool:
-    """The conversation's own route is left to say for itself that it has run out of room."""
+    """Whether the prompt fits a route's window. The conversation's own is left to say so itself."""
     return route.name == situation.current or not route.window or situation.tokens <= route.window
 
 
@@ -144,7 +145,7 @@ def patience(situation: Situation, route: RouteCandidate, other: RouteCandidate)
 def prospect_of(
     name: str, fresh: Quote | None, recalled: Mapping[str, Quote], current: str | None, now: float
 ) -> Prospect | None:
-    """From a quote for this very request, or else from one that is remembered."""
+    """Describe the prompt on a route, from a fresh quote or else a remembered one."""
     old = recalled.get(name)
     warm = old.warm_tokens if old and (old.warm_until or 0) > now else 0
     if fresh:
@@ -159,7 +160,7 @@ def prospect_of(
 def needs_quote(
     name: str, recalled: Mapping[str, Quote], current: str | None, now: float, pings: bool
 ) -> bool:
-    """A quote has to build the request, so a remembered one is used where it will do."""
+    """Whether a remembered quote will not do. A fresh one has to build the request."""
     old, prospect = recalled.get(name), prospect_of(name, None, recalled, current, now)
     if old is None or prospect is None:
         return True
@@ -168,14 +169,14 @@ def needs_quote(
 
 
 def warmest(routes: Sequence[RouteCandidate]) -> RouteCandidate:
-    """A tie goes to the earlier route."""
+    """Find the route that holds most of the prompt. A tie goes to the earlier one."""
     return max(routes, key=lambda route: route.prospect.warm_share if route.prospect else 0.0)
 
 
 def merged_quotes(
     recalled: Mapping[str, Quote], fresh: Mapping[str, Quote | None], now: float
 ) -> dict[str, Quote]:
-    """A remembered entry that outlasts a fresh quote's was written by another worker."""
+    """Update the remembered quotes. One that outlasts a fresh one is of another worker's entry."""
     quotes = dict(recalled)
     for name, quote in fresh.items():
         known = quotes.get(name)

@@ -48,7 +48,7 @@ class RouteChoice(NamedTuple):
 
 
 def coming_cost(prospect: Prospect, pace: Pace) -> float:
-    """Of this turn and the next few. An entry that does not outlast the pauses is never read."""
+    """Price this turn and the next few. An entry that does not outlast a pause is never read."""
     tokens, warm, ttl, rates, _ = prospect
     lasts = ttl > pace.pause_s
     first = rates.prompt_cost(tokens, warm, (tokens - warm) * lasts, ttl)
@@ -72,7 +72,7 @@ def stake(here: Prospect | None, there: Prospect | None) -> float:
 
 
 def next_pause(failures: int, retry_after: float | None, time_left: float) -> float | None:
-    """Before asking a route again. `None` if there is no time for that."""
+    """The seconds to wait before asking a route again, or `None` if there is no time."""
     least = max(retry_after or 0.0, FIRST_PAUSE_S)
     if least > time_left:
         return None
@@ -87,6 +87,7 @@ def stay_or_return(
     pace: Pace,
     overstayed: bool,
 ) -> RouteChoice:
+    """Choose between the route that a conversation was moved to and the preferred one."""
     here, home = prospects.get(current), prospects.get(preferred)
     if overstayed:
         return RouteChoice(preferred, "returned: max_stay has passed")
@@ -102,7 +103,10 @@ def stay_or_return(
 def cheapest(
     routes: Sequence[str], current: str | None, prospects: Mapping[str, Prospect], pace: Pace
 ) -> RouteChoice:
-    """A tie goes to the earlier route. One with no price is kept only while it is warm."""
+    """Choose the route on which the coming turns cost least.
+
+    A tie goes to the earlier route. One with no price is kept only while it is warm.
+    """
     here = prospects.get(current) if current and current in routes else None
     if current and here and here.warm_tokens and not here.priced:
         return RouteChoice(current, f"stayed: {here.warm_tokens:,} tokens are warm here")

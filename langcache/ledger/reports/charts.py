@@ -72,6 +72,7 @@ class _Scale:
 
 
 def spend(timeline: Timeline) -> Chart:
+    """Chart what each period cost and saved."""
     periods = timeline.periods()
     stacks = [
         {
@@ -96,6 +97,7 @@ def spend(timeline: Timeline) -> Chart:
 
 
 def hit_rate(timeline: Timeline) -> Chart:
+    """Chart each period's hit rate."""
     scale, columns = _Scale(1), []
     for at, report in timeline.periods():
         rate = report.hit_rate if report.totals.calls else None
@@ -105,6 +107,7 @@ def hit_rate(timeline: Timeline) -> Chart:
 
 
 def turns(calls: Sequence[Call]) -> Chart:
+    """Chart the read, written and plain tokens of each turn of a conversation."""
     stacks: list[dict[str, float]] = [
         {"read": c.read_tokens or 0, "written": c.write_tokens or 0, "plain": c.plain_tokens or 0}
         for c in calls

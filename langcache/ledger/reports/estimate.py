@@ -19,6 +19,7 @@ class SteadyConversation:
     pause_s: float
 
     def sizes(self) -> list[int]:
+        """The tokens of each turn's prompt."""
         return [self.prefix_tokens + turn * self.growth_tokens for turn in range(self.turns)]
 
 
@@ -45,7 +46,7 @@ class Estimate:
 
 
 def estimates(name: str, shape: SteadyConversation, prices: Prices, now: float) -> list[Estimate]:
-    """One for each lifetime on offer. `name` is "model" or "provider:model"."""
+    """Price a conversation at each lifetime on offer. `name` is "model" or "provider:model"."""
     for dialect in dialects_named(name):
         rates = [prices.rates(dialect.price_list, dialect.model, n, now) for n in shape.sizes()]
         if known := [each for each in rates if each]:

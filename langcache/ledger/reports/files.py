@@ -43,6 +43,7 @@ class LogFile:
             raise LogError(f"Cannot read {self.path}: {error.strerror}.") from None
 
     def parse(self, lines: Iterable[bytes]) -> Iterator[Call]:
+        """Give each sound record among these lines, and count the others."""
         try:
             for entry in read_log(self._counted(lines)):
                 if isinstance(entry, Unreadable):
@@ -58,6 +59,7 @@ class LogFile:
             raise LogError(f"{self.path}: {error}") from None
 
     def why_no_records(self) -> str:
+        """Explain to a user why the file gave no record."""
         if not self.skipped:
             return f"{self.path} is empty: no call has been logged in it."
         line, problem = self.first_skipped[0]
@@ -96,7 +98,7 @@ def read_lines(
 
 
 def read_all(files: Sequence[LogFile], advance: Callable[[int], object]) -> Iterator[Call]:
-    """Some files may be empty, as after a rotation, but not all."""
+    """Give the records of each file. Some may be empty, as after a rotation, but not all."""
     for file in files:
         yield from file.read(advance)
     if not any(file.records for file in files):

@@ -17,6 +17,7 @@ def render(
     before: LogSummary | None,
     warnings: Sequence[str],
 ) -> str:
+    """Make the page's HTML. `before` is an earlier log to compare with."""
     environment = Environment(
         loader=PackageLoader("langcache.ledger.reports", "."),
         autoescape=True,

@@ -35,6 +35,7 @@ class Timeline:
         self._periods: defaultdict[int, CallTotals] = defaultdict(CallTotals)
 
     def add(self, call: Call) -> None:
+        """Count a record in its period, after widening the periods if it lies too far out."""
         if not self.first <= call.at <= self.last:
             self.first, self.last = min(self.first, call.at), max(self.last, call.at)
             while self.last - self.first >= self.period_s * MAX_PERIODS:
@@ -99,7 +100,7 @@ class LogSummary:
         return key not in BUILT_IN and not self.report.by(key).keys() - {None}
 
     def costliest(self, count: int) -> list[int]:
-        """Conversations, as `read_conversations` takes them."""
+        """Name the costliest conversations, as `read_conversations` takes them."""
         return heapq.nlargest(count, self._weights, key=self._weights.__getitem__)
 
     def _weigh(self, call: Call) -> None:
@@ -123,6 +124,7 @@ class ThreadSummary:
     """The earliest calls and summaries that were answered, in order."""
 
     def add(self, call: Call) -> None:
+        """Count one of the thread's records."""
         self.totals.add(call)
         self.pings += call.kind == "ping"
         if call.kind in ("call", "summary") and call.input_tokens:
@@ -132,11 +134,12 @@ class ThreadSummary:
                 self.trim_turns()
 
     def trim_turns(self) -> None:
+        """Put the turns in order, and keep only those that are shown."""
         self.turns = sorted(self.turns, key=attrgetter("at"))[:SHOWN_TURNS]
 
 
 def read_conversations(calls: Iterable[Call], wanted: Collection[int]) -> list[ThreadSummary]:
-    """A second pass, since nothing shows which conversations matter until the log has ended."""
+    """Sum up some conversations, in a second pass: only a log's end shows which matter."""
     found: dict[str, ThreadSummary] = {}
     for call in calls:
         if (name := _name(call)) and hash(name) in wanted:

@@ -34,18 +34,22 @@ class MeasureChange(NamedTuple):
 
 
 def money(usd: float | None) -> str:
+    """Format dollars to the cent, or more finely if they are under ten cents."""
     return dollars(usd, 2 if abs(usd or 0) >= 0.1 or not usd else 4)
 
 
 def moment(at: float, pattern: str = "%Y-%m-%d %H:%M") -> str:
+    """Format a time in UTC."""
     return datetime.fromtimestamp(at, UTC).strftime(pattern)
 
 
 def counted(number: int, noun: str) -> str:
+    """Put a number before a noun, in the plural if need be."""
     return f"{number:,} {noun}" + ("" if number == 1 else "es" if noun[-1] in "sh" else "s")
 
 
 def headline(summary: LogSummary) -> str:
+    """Say in one line how many requests a log holds, and from when."""
     totals = summary.report.totals
     first, last = moment(summary.timeline.first), moment(summary.timeline.last)
     return (
@@ -75,10 +79,12 @@ def _rows(summary: LogSummary, keys: Sequence[str], shown: int) -> list[Row]:
 
 
 def loss(losses: Losses) -> str:
+    """Format what some misses cost. With no token lost, that is nothing and not unknown."""
     return dollars(losses.lost_usd if losses.lost_tokens else losses.lost_usd or 0.0)
 
 
 def skipped(files: Sequence[LogFile]) -> Iterator[str]:
+    """Warn of each file that had no records, or some unreadable lines."""
     for file in files:
         if not file.records:
             yield file.why_no_records()
@@ -92,7 +98,7 @@ def skipped(files: Sequence[LogFile]) -> Iterator[str]:
 
 
 def changes(before: LogSummary, after: LogSummary) -> list[MeasureChange]:
-    """Rates rather than sums, since two logs seldom hold the same amount of traffic."""
+    """Compare two logs by their rates, since they seldom hold the same amount of traffic."""
 
     def row(name: str, measure: Callable[[LogSummary], float | None]) -> MeasureChange:
         old, new = measure(before), measure(after)
@@ -137,6 +143,7 @@ def _lost_per_thousand(cause: Cause, summary: LogSummary) -> float | None:
 
 
 def for_terminal(summary: LogSummary, before: LogSummary | None) -> str:
+    """Lay out the whole report as text. `before` is an earlier log to compare with."""
     report = summary.report
     parts = [table.paragraphs([f"{headline(summary)}."]), decision(report)]
     parts += [as_text((*keys, *COLUMNS), rows, len(keys)) for keys, rows in tables(summary).items()]
@@ -173,6 +180,7 @@ def _inert(name: str | None) -> str:
 
 
 def for_json(summary: LogSummary, files: Sequence[LogFile]) -> dict[str, Any]:
+    """Gather the whole report as plain values."""
     report = summary.report
     return {
         "cost_usd": report.cost_usd,

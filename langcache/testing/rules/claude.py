@@ -29,6 +29,7 @@ class Claude:
 
     @property
     def minimum(self) -> int:
+        """The fewest tokens that it caches."""
         if self.since(fable=(5, 0), opus=(5, 0), sonnet=(5, 5), haiku=(5, 5)):
             return 512
         if self.family == "opus":
@@ -53,20 +54,28 @@ class Claude:
 
     @property
     def binds_thinking(self) -> bool:
+        """Whether its thinking is valid only after the prompt that led to it."""
         return self.since(fable=(5, 1), opus=(5, 5), sonnet=(5, 5), haiku=(5, 5))
 
     @property
     def binds_account(self) -> bool:
+        """Whether its thinking is valid only in the account that asked for it."""
         return self.since(fable=(5, 2), opus=(5, 6), sonnet=(5, 5), haiku=(5, 5))
 
     @property
     def checks_every_account(self) -> bool:
-        """Documented for Mythos 5.1, Fable 5.2 and Sonnet 5.6, and assumed of all after them."""
+        """Whether it refuses unbound thinking on older accounts too.
+
+        Documented for Mythos 5.1, Fable 5.2 and Sonnet 5.6, and assumed of all after them.
+        """
         later = self.since(fable=(5, 2), opus=(5, 6), sonnet=(5, 6), haiku=(5, 6))
         return later or self == Claude("mythos", (5, 1))
 
     def takes_thinking(self, mode: str) -> bool:
-        """https://platform.claude.com/docs/en/build-with-claude/thinking-troubleshooting"""
+        """Whether it accepts this `thinking.type`.
+
+        https://platform.claude.com/docs/en/build-with-claude/thinking-troubleshooting
+        """
         return {
             "adaptive": self.since(fable=(5, 0), opus=(4, 6), sonnet=(4, 6), haiku=(5, 5)),
             "enabled": not self.since(fable=(5, 0), opus=(4, 7), sonnet=(5, 0), haiku=(5, 5)),
@@ -87,7 +96,10 @@ class Claude:
         return self.since(fable=(5, 0), opus=(4, 8), sonnet=(5, 5), haiku=(5, 5))
 
     def takes_effort_messages(self, platform: str) -> bool:
-        """https://platform.claude.com/docs/en/build-with-claude/effort"""
+        """Whether a system message may change its effort.
+
+        https://platform.claude.com/docs/en/build-with-claude/effort
+        """
         if platform == "bedrock":
             return self.since(fable=(5, 1), opus=(5, 5))
         return self.since(fable=(5, 1), opus=(5, 0), sonnet=(5, 5), haiku=(5, 5))
@@ -99,6 +111,7 @@ class Claude:
 
 @lru_cache(maxsize=256)
 def claude(model: str) -> Claude:
+    """Read a model's family and version from its name on any platform."""
     family = re.search("fable|mythos|opus|sonnet|haiku", model)
     version = re.search(r"claude-(?:[a-z]+-)?(\d\d?)(?!\d)(?:[-.](\d\d?)(?!\d))?", model)
     if family and version:
@@ -108,6 +121,7 @@ def claude(model: str) -> Claude:
 
 
 def check_markers(marked: list[Block], count: int) -> None:
+    """Refuse more than four markers, or a 1h marker after a 5m one."""
     if count > MAX_MARKERS:
         raise ApiError(f"A maximum of 4 blocks with cache_control may be provided. Found {count}.")
     for earlier, later in pairwise(marked):
@@ -135,6 +149,7 @@ def lookback(blocks: list[Block], marker: int, *, merge_runs: bool) -> Iterator[
 def use_cache(
     store: Store, prompt: Prompt, at: Moment, assume: Assumptions, *, minimum: int, merge_runs: bool
 ) -> Usage:
+    """Read the longest entry that a marker reaches, and write at the markers after it."""
     markers = [index for index in prompt.markers if prompt.ends[index] >= minimum]
     if not markers:
         return Usage(prompt.tokens)

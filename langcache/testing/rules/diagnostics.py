@@ -24,6 +24,7 @@ class Comparisons:
         self._earlier: LRUCache[str, _Summary] = LRUCache(10_000)
 
     def remember(self, response_id: str, prompt: Prompt) -> None:
+        """Keep a prompt's shape, for a later request to be compared with."""
         digest = prompt.digests[-1] if prompt.blocks else b""
         summary = _Summary(_aspects(prompt), len(prompt.blocks), digest, prompt.tokens)
         self._earlier[response_id] = summary

@@ -15,15 +15,18 @@ GEMINI_4_TAIL = 2050
 
 
 def version(model: str) -> float:
+    """Read a model's version from its name, or assume 3."""
     found = re.search(r"gemini-(\d(?:\.\d)?)", model)
     return float(found[1]) if found else 3.0
 
 
 def minimum(model: str) -> int:
+    """The fewest tokens that a model caches."""
     return 4096 if version(model) >= 3 else 2048
 
 
 def use_implicit(store: Store, prompt: Prompt, at: Moment) -> Usage:
+    """Read from and write to the cache that needs no request."""
     if version(prompt.model) < 2.5 or prompt.tokens < minimum(prompt.model):
         return Usage(prompt.tokens)
     read = common_prefix(store, prompt, at, step=IMPLICIT_STEP, ttl=IMPLICIT_TTL)
@@ -38,8 +41,9 @@ def use_implicit(store: Store, prompt: Prompt, at: Moment) -> Usage:
 
 
 def storage(model: str, size: int, seconds: float, at: float) -> Bill:
-    """https://ai.google.dev/gemini-api/docs/pricing: dollars for a million tokens an hour."""
-    usd = (4.5 if "pro" in model else 1.0) * size / 1e6 * seconds / 3600
+    """Price the keeping of so many tokens: https://ai.google.dev/gemini-api/docs/pricing"""
+    usd_per_million_hours = 4.5 if "pro" in model else 1.0
+    usd = usd_per_million_hours * size / 1e6 * seconds / 3600
     unit = list_price("google", model, Usage(1), 0, at).input_usd
     return Bill(usd, 0.0, usd / unit if unit else 0.0)
 
@@ -57,5 +61,6 @@ class CachedContent:
     body: Json = field(default_factory=dict, repr=False)
 
     def storage(self, now: float) -> Bill:
+        """Price its keeping until `now`."""
         seconds = max(0.0, min(now, self.expires) - self.created)
         return storage(self.model, self.tokens, seconds, self.created)

@@ -19,6 +19,7 @@ RETENTION = {"in_memory": 300.0, "24h": 1800.0}  # the low end of what each typi
 
 
 def version(model: str) -> tuple[int, int]:
+    """Read a model's version from its name. Models outside the GPT line have (0, 0)."""
     found = re.search(r"gpt-(\d)(?:\.(\d+))?", model)
     if found:
         return int(found[1]), int(found[2] or 0)
@@ -26,11 +27,12 @@ def version(model: str) -> tuple[int, int]:
 
 
 def takes_breakpoints(model: str) -> bool:
+    """Whether a model caches at markers, and charges for writes."""
     return version(model) >= (5, 6)
 
 
 def renders_instructions_last(model: str) -> bool:
-    """Top-level `instructions` then follow `input`, and are never cached."""
+    """Whether top-level `instructions` follow `input`, and so are never cached."""
     return version(model) >= (6, 2)
 
 
@@ -68,13 +70,14 @@ def _check_options(options: Json, prompt: Prompt, *, responses: bool) -> None:
 
 
 def unknown_parameter(param: str) -> ApiError:
+    """Make the error for a field that the API does not have."""
     return ApiError(f"Unknown parameter: '{param}'.", code="unknown_parameter", param=param)
 
 
 def use_breakpoints(
     store: Store, prompt: Prompt, at: Moment, assume: Assumptions, options: Json
 ) -> Usage:
-    """From GPT-5.6: entries are written and found only at the request's own boundaries."""
+    """Read and write at the request's own boundaries only, as models do from GPT-5.6."""
     lookups = {*prompt.markers[:2], *prompt.markers[-50:]}
     implicit = options.get("mode") != "explicit"
     writes = {
@@ -107,6 +110,7 @@ class Machines:
         self._arrivals: LRUCache[str, list[deque[float]]] = LRUCache(100_000)
 
     def use_cache(self, prompt: Prompt, at: Moment, retention: str | None) -> Usage:
+        """Read and write on the machine that the request reaches."""
         if prompt.tokens < MINIMUM or "-pro" in prompt.model:
             return Usage(prompt.tokens)
         routed = replace(prompt, scope=f"{prompt.scope}/{self._machine(prompt, at.start)}")

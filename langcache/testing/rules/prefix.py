@@ -13,9 +13,10 @@ def common_prefix(store: Store, prompt: Prompt, at: Moment, *, step: int, ttl: f
 
 
 def stored_units(store: Store, prompt: Prompt, at: Moment) -> int:
-    """DeepSeek reads only whole units: https://api-docs.deepseek.com/guides/kv_cache
+    """Store the prompt, and count what DeepSeek reads of it, which is whole units only.
 
-    A unit ends where a request ended, or where two requests were seen to part.
+    A unit ends where a request ended, or where two requests were seen to part: https://api-
+    docs.deepseek.com/guides/kv_cache
     """
     steps = prompt.steps(UNIT_STEP)
     shared = _store_steps(store, steps, at, UNIT_TTL)

@@ -16,12 +16,13 @@ PRICES = {"qwen4-max": (1.5, 4.5), "max": (1.2, 6.0), "flash": (0.1, 0.4), "": (
 
 
 def version(model: str) -> float:
+    """Read a model's version from its name, or assume 3."""
     found = re.search(r"qwen(\d(?:\.\d)?)", model)
     return float(found[1]) if found else 3.0
 
 
 def use_cache(store: Store, prompt: Prompt, at: Moment) -> Usage:
-    """Any marker turns the implicit cache off."""
+    """Use the explicit cache if the prompt has any marker, and else the implicit one."""
     if not prompt.markers:
         read = common_prefix(store, prompt, at, step=128, ttl=SECONDS["5m"])
         return Usage(prompt.tokens, read if read >= MINIMUM else 0)
@@ -53,6 +54,7 @@ def _breakpoints(prompt: Prompt) -> dict[int, float]:
 
 
 def price(prompt: Prompt, usage: Usage, output: int) -> Bill:
+    """Price a turn, from `PRICES`."""
     rate_in, rate_out = next(rates for name, rates in PRICES.items() if name in prompt.model)
     read = 0.05 if version(prompt.model) >= 4 else 0.1 if prompt.markers else 0.2
     units = usage.plain + read * usage.read + 1.25 * usage.write + 0.75 * usage.long_write

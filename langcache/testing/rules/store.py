@@ -72,6 +72,7 @@ class Store:
         self._sweep_at = 4096
 
     def get(self, digest: bytes, now: float) -> Entry | None:
+        """Find an entry that can be read now."""
         entry = self._entries.get(digest)
         return entry if entry and entry.ready <= now <= entry.expires else None
 
@@ -80,6 +81,7 @@ class Store:
         return {i: entry for i in indices if (entry := self.get(digests[i], now))}
 
     def put(self, digest: bytes, now: float, ready: float, ttl: float) -> None:
+        """Write an entry that can be read from `ready`, or prolong the one that is there."""
         entry = self._entries.get(digest)
         if entry and now <= entry.expires:
             entry.ready = min(entry.ready, ready)
@@ -92,4 +94,5 @@ class Store:
             self._sweep_at = 2 * len(self._entries) + 4096
 
     def clear(self) -> None:
+        """Lose every entry."""
         self._entries.clear()

@@ -25,6 +25,7 @@ SIGNATURE = re.compile(
 
 
 def sign(prompt: Prompt, thinking: str) -> str:
+    """Make the signature of thinking that follows this prompt."""
     author = claude(prompt.model)
     if not author.family:
         return _short(thinking)
@@ -104,7 +105,7 @@ def turn_start(blocks: list[Block]) -> int:
 
 
 def strip_old(prompt: Prompt) -> None:
-    """Older models do not read the thinking of finished turns."""
+    """Remove the thinking of finished turns, if the model is too old to read it."""
     if not claude(prompt.model).keeps_old_thinking:
         start = turn_start(prompt.blocks)
         earlier = [block for block in prompt.blocks[:start] if block.kind not in THINKING]

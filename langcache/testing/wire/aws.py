@@ -23,7 +23,10 @@ EXCEPTIONS = {
 
 
 class Bedrock(CloudMessages):
-    """https://docs.aws.amazon.com/bedrock/latest/userguide/prompt-caching.html"""
+    """What Bedrock's endpoints share.
+
+    https://docs.aws.amazon.com/bedrock/latest/userguide/prompt-caching.html
+    """
 
     provider = "bedrock"
     seller = "aws"
@@ -75,6 +78,7 @@ class Bedrock(CloudMessages):
 
 
 def event(kind: str, payload: Json) -> bytes:
+    """Frame one event of a binary stream."""
     return _message({":message-type": "event", ":event-type": kind}, payload)
 
 

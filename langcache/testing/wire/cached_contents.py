@@ -14,6 +14,7 @@ FIXED = ("systemInstruction", "tools", "toolConfig")
 
 
 def manage(contents: dict[str, CachedContent], request: Exchange) -> Json:
+    """Answer a request to create, get, list, patch or delete."""
     path = urlsplit(request.url).path
     if path.endswith("/cachedContents"):
         if request.method == "POST":
@@ -33,6 +34,7 @@ def manage(contents: dict[str, CachedContent], request: Exchange) -> Json:
 
 
 def find(contents: dict[str, CachedContent], name: str, now: float) -> CachedContent:
+    """Find a cached content that has not expired, or refuse."""
     content = contents.get(name.rpartition("/")[2])
     if content is None or now >= content.expires:
         raise ApiError("CachedContent not found (or permission denied)", 403)

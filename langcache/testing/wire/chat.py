@@ -58,6 +58,7 @@ class Chat(openai.OpenAIStyle):
         gpt.check_controls(request.body, prompt, responses=False)
 
     def message_blocks(self, message: Json, path: str, body: Json) -> list[Block]:
+        """Check one message, and turn it into blocks."""
         self.check_unmarked(message, path)
         role = message["role"]
         content = message["content"] if role != "assistant" else message.get("content") or []
@@ -89,6 +90,7 @@ class Chat(openai.OpenAIStyle):
                 waiting = [call["id"] for call in message.get("tool_calls") or ()]
 
     def usage(self, turn: Turn) -> Json:
+        """Make a response's `usage`."""
         return {
             "prompt_tokens": turn.usage.input,
             "completion_tokens": turn.reply.tokens,
@@ -100,6 +102,7 @@ class Chat(openai.OpenAIStyle):
         }
 
     def prompt_details(self, turn: Turn) -> Json | None:
+        """Make the counts of cached tokens in `usage`."""
         details = {"cached_tokens": turn.usage.read}
         if gpt.takes_breakpoints(turn.prompt.model):
             details["cache_write_tokens"] = turn.usage.write
@@ -110,6 +113,7 @@ class Chat(openai.OpenAIStyle):
         return {}
 
     def streams_usage(self, body: Json) -> bool:
+        """Whether a stream ends with its usage."""
         return bool((body.get("stream_options") or {}).get("include_usage"))
 
     def conclude(self, turn: Turn) -> None:

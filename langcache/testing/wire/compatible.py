@@ -29,6 +29,7 @@ class Compatible(Chat):
         return self.reasoning_blocks(message, path) + super().message_blocks(message, path, body)
 
     def reasoning_blocks(self, message: Json, path: str) -> list[Block]:
+        """Turn the reasoning that a message brings back into blocks."""
         text = message.get("reasoning_content")
         return [Block("messages", "assistant", "reasoning", text)] if text else []
 

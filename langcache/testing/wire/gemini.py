@@ -25,6 +25,7 @@ STATUSES = {
 
 
 def google_error(error: ApiError) -> Json:
+    """Make the body of an error, as every Google API does."""
     status = STATUSES.get(error.status, "INTERNAL")
     return {"error": {"code": error.status, "message": error.message, "status": status}}
 

@@ -15,6 +15,7 @@ FOREIGN = {"cache_control", "prompt_cache_breakpoint", "prompt_cache_key", "cach
 
 
 def read_contents(body: Json, model: str, scope: str) -> Prompt:
+    """Check a request or a cached content, and read its prompt."""
     _check_names(body)
     config = body.get("generationConfig") or {}
     prompt = Prompt(model, scope, list(_blocks(body)), max_tokens=config.get("maxOutputTokens"))
@@ -33,7 +34,7 @@ def read_contents(body: Json, model: str, scope: str) -> Prompt:
 
 
 def check_calls(contents: list[Json], model: str, *, any_signature: bool) -> None:
-    """Each call needs its response next, and from Gemini 3 the current turn's need signatures."""
+    """Refuse a call with no response next, and from Gemini 3 an unsigned one in this turn."""
     waiting, unsigned = 0, False
     for content in contents:
         parts = content["parts"]

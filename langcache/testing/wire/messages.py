@@ -45,6 +45,7 @@ class Messages(Endpoint):
         return {"input_tokens": prompt.tokens}
 
     def messages_body(self, request: Exchange) -> Json:
+        """The request's body, in the format of the Messages API."""
         return request.body
 
     def read(self, request: Exchange) -> Prompt:
@@ -54,10 +55,12 @@ class Messages(Endpoint):
         return read_messages(body, request.model, self.provider, self.assume, self.betas(request))
 
     def betas(self, request: Exchange) -> set[str]:
+        """The betas that a request turns on."""
         named = request.headers.get("anthropic-beta", "").split(",")
         return {name.strip() for name in (*named, *request.body.get("anthropic_beta", ()))}
 
     def minimum(self, model: str) -> int:
+        """The fewest tokens that a model caches on this platform."""
         return claude.claude(model).minimum
 
     def window(self, model: str) -> int:
@@ -119,9 +122,11 @@ class Messages(Endpoint):
         return (self.frame(event) for event in self.stream(turn))
 
     def frame(self, event: Json) -> bytes:
+        """Encode one event of a stream."""
         return sse(event, event["type"])
 
     def stream(self, turn: Turn) -> Iterator[Json]:
+        """Make a stream's events, before they are encoded."""
         message = self.response(turn)
         usage = {**message["usage"], "output_tokens": min(1, turn.reply.tokens)}
         opening: Json = {**message, "content": [], "stop_reason": None, "usage": usage}
@@ -165,6 +170,7 @@ class CloudMessages(Messages):
 
 
 def content(turn: Turn) -> Iterator[Json]:
+    """Make the blocks of a reply."""
     reply = turn.reply
     if reply.thinking is not None:
         signature = thinking.sign(turn.prompt, reply.thinking)
@@ -176,6 +182,7 @@ def content(turn: Turn) -> Iterator[Json]:
 
 
 def stop_reason(turn: Turn) -> str:
+    """Say why a reply ended."""
     if turn.reply.truncated:
         return "max_tokens"
     return "tool_use" if turn.reply.tool_calls else "end_turn"

@@ -23,6 +23,7 @@ TOOL_ID = re.compile(r"[a-zA-Z0-9_-]+")
 def read_messages(
     body: Json, model: str, scope: str, assume: Assumptions, betas: Collection[str] = ()
 ) -> Prompt:
+    """Check a request, and read the prompt that the model would see."""
     system_messages.check_system_messages(body, model, scope, betas)
     tools = ToolSet(body.get("tools") or [])
     blocks = list(_blocks(body, tools))
@@ -54,6 +55,7 @@ def read_messages(
 
 
 def extra_input(path: str) -> ApiError:
+    """Make the error for a field that the API does not have."""
     return ApiError(f"{path}: Extra inputs are not permitted")
 
 
@@ -187,6 +189,7 @@ def _ttl(part: Json, path: str) -> str | None:
 
 
 def marker_ttl(marker: Any, path: str) -> str | None:
+    """Check a `cache_control`, and read its TTL. `None` if there is no marker."""
     if marker is None:
         return None
     if marker.get("type") != "ephemeral":

@@ -29,15 +29,18 @@ class OpenAIStyle(Endpoint):
         return gpt.Machines(self.store)
 
     def check_fields(self, body: Json) -> None:
+        """Refuse a top-level field that the API does not have."""
         for name in body.keys() - self.fields:
             raise gpt.unknown_parameter(name)
 
     def check_unmarked(self, item: Json, path: str) -> None:
+        """Refuse any vendor's marker on this item."""
         for name in MARKERS:
             if name in item:
                 raise gpt.unknown_parameter(f"{path}.{name}")
 
     def check_call_id(self, call_id: str, path: str) -> None:
+        """Refuse a tool call's id that is too long."""
         if len(call_id) > self.max_call_id:
             raise ApiError(
                 f"Invalid '{path}': string too long. Expected a string with maximum length "
@@ -61,6 +64,7 @@ class OpenAIStyle(Endpoint):
         return marker.get("ttl") or (body.get("prompt_cache_options") or {}).get("ttl") or "30m"
 
     def tool_blocks(self, body: Json) -> list[Block]:
+        """Check the tools, and turn those that are not deferred into blocks."""
         blocks = []
         for index, tool in enumerate(body.get("tools") or ()):
             self.check_unmarked(tool, f"tools[{index}]")
@@ -71,6 +75,7 @@ class OpenAIStyle(Endpoint):
     def content_blocks(
         self, content: str | list[Json], role: str, path: str, body: Json
     ) -> list[Block]:
+        """Check a message's content, and turn it into blocks."""
         if isinstance(content, str):
             return [Block("messages", role, "text", content, path)]
         blocks = []
@@ -91,6 +96,7 @@ class OpenAIStyle(Endpoint):
         return self.best_effort(self.machines.use_cache(prompt, at, self.retention(request)))
 
     def retention(self, request: Exchange) -> str | None:
+        """The `prompt_cache_retention` in force, or `None` for the model's default."""
         return request.body.get("prompt_cache_retention")
 
     def bill(self, turn: Turn) -> Bill:
@@ -109,6 +115,7 @@ class OpenAIStyle(Endpoint):
 
 
 def service_tier(body: Json) -> str:
+    """The tier that a request is served and billed at."""
     return str(body.get("service_tier") or "auto").replace("auto", "default")
 
 
@@ -127,7 +134,7 @@ def add_message(blocks: list[Block], parts: list[Block], number: int, label: str
 def settings(
     body: Json, text_format: Json | None, effort: str | None, verbosity: str | None
 ) -> Json:
-    """Named as the Responses API names the reasons for a miss."""
+    """Gather what loses the cache if it changes, named as in the Responses API's misses."""
     return {
         "tools": {
             "prompt_cache_key": body.get("prompt_cache_key"),
@@ -141,6 +148,7 @@ def settings(
 
 
 def chosen_tool(body: Json, offered: dict[str, Json]) -> tuple[str, Json] | None:
+    """The name and schema of the tool that a request insists on, if any."""
     choice = body.get("tool_choice")
     if isinstance(choice, dict) and choice.get("type") == "allowed_tools":
         choice = choice.get("allowed_tools", choice)["mode"]
@@ -154,6 +162,7 @@ def chosen_tool(body: Json, offered: dict[str, Json]) -> tuple[str, Json] | None
 
 
 def output_schema(text_format: Json | None) -> Json | None:
+    """The schema that the reply's text must fit, if any."""
     if not text_format or text_format["type"] == "text":
         return None
     return dict(text_format.get("json_schema", text_format).get("schema", {}))

@@ -43,10 +43,12 @@ def check_system_messages(body: Json, model: str, platform: str, betas: Collecti
 
 
 def effort_of(message: Json) -> str | None:
+    """The effort that a system message sets, if any."""
     return (message.get("output_config") or {}).get("effort")
 
 
 def is_turn_scoped(message: Json) -> bool:
+    """Whether a system message is hidden once the user writes again."""
     return message.get("clear_at") == "next_user_message"
 
 
