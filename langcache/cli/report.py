@@ -90,7 +90,7 @@ def report(
         summary = LogSummary(calls, list(dict.fromkeys(by)), detailed=as_json or bool(html))
         _check_not_empty(summary, thread, in_period=(since, until) != (None, None))
         earlier = LogSummary(read_all(earlier_files, advance)) if before else None
-        costliest = summary.costliest(SHOWN_CONVERSATIONS if html else 0)
+        costliest = summary.costliest(SHOWN_CONVERSATIONS) if html else []
         calls = _chosen(read_all(again, advance), thread, since, until)
         conversations = read_conversations(calls, costliest) if costliest else []
     _check_labels(summary)

@@ -81,10 +81,8 @@ class History:
 
     def system_varies(self) -> bool:
         """Whether this history has lately been sent under another system prompt."""
-        kept = (
-            self.messages[i] for i in carriers(self.messages, PROMPT) if i >= self.record.dropped
-        )
-        counts = (read(message, PROMPT, PromptCount) for message in kept)
+        kept = self.messages[self.record.dropped :]
+        counts = (read(kept[i], PROMPT, PromptCount) for i in carriers(kept, PROMPT))
         hashes = {count.system for count in counts if count} - {None, self.system_hash}
         return self._saw_other_system or bool(hashes)
 
