@@ -6,12 +6,12 @@ import time
 
 import pytest
 import redis
-from langcache.state.redis import RedisStore
 from langchain.agents import create_agent
 from langchain_core.messages import HumanMessage
 
 from langcache import LangCache
 from langcache.compaction.settings import Compaction
+from langcache.state.shared import SharedStore
 from langcache.testing import Fault
 from tests import needs
 from tests.fallback.routes import Chat, route, trace
@@ -65,8 +65,8 @@ def url(tmp_path):
 def test_workers_share_routes_and_health_in_one_trip_when_healthy(fake, url, monkeypatch):
     caches = [LangCache(clock=fake.clock, store=url) for _ in range(4)]
     workers = [cache.fallback(route(fake, "claude"), route(fake, "vertex")) for cache in caches]
-    trips, fetch = [], RedisStore._fetch
-    monkeypatch.setattr(RedisStore, "_fetch", lambda *args: trips.append(1) or fetch(*args))
+    trips, fetch = [], SharedStore._read
+    monkeypatch.setattr(SharedStore, "_read", lambda *args: trips.append(1) or fetch(*args))
 
     def turn(chat, worker, after=200):
         chat.model = workers[worker]
