@@ -9,7 +9,7 @@ from langcache.compaction import policy
 from langcache.compaction.call import CompactedCall, CutPoint
 from langcache.compaction.errors import CompactionError, describe, overflowed, subject_of_refusal
 from langcache.compaction.history import ENTRY_BYTES, footprint
-from langcache.compaction.record import COUNT, RECORD, PromptCount, digest
+from langcache.compaction.record import PromptCount, digest
 from langcache.compaction.summarizing import summarize
 from langcache.compaction.summary import SummaryClient
 from langcache.engine.io import run
@@ -17,6 +17,7 @@ from langcache.engine.keep_alive import Offer
 from langcache.engine.stages import ModelCall, Next, Response, for_caller
 from langcache.errors import AllRoutesFailedError
 from langcache.ledger.records import Call
+from langcache.records.stamps import COMPACTION, PROMPT
 
 SUMMARIES, GUESSES = "failed summaries", "refusals that were no overflow"
 """Two kinds of failure, each of which is retried ever less often."""
@@ -35,9 +36,11 @@ class Compactor:
         """It has compacted for an error that only might have been an overflow."""
 
     def to_send(self) -> ModelCall:
+        """The call as it stands, with the reason for any compaction."""
         return self._compacted.to_send(reason=self._reason, last_use=self._last_use)
 
     async def compact_if_due(self) -> None:
+        """Compact if the policy says to, or else note whether the next call surely will."""
         compacted = self._compacted
         if self._context.mode != "optimize" or compacted.is_surely_small():
             return
@@ -49,7 +52,7 @@ class Compactor:
         if reason := await self._reason_to_compact(cut.estimate):
             await self._try_to_compact(cut, reason)
         elif watches and (known := compacted.latest.quote):
-            self._last_use = policy.last_use(band, cut.estimate, known.rates, known.ttl)
+            self._last_use = policy.is_last_use(band, cut.estimate, known.rates, known.ttl)
 
     async def recover(self, error: Exception) -> None:
         """After the call has failed: make the prompt fit for another try, or raise."""
@@ -76,7 +79,7 @@ class Compactor:
         compacted, keep_alive = self._compacted, self._engine.keep_alive
         after, history, stamp = response.after, compacted.history, dict[str, Any]()
         if pending := history.pending:
-            stamp[RECORD], pending.sent = history.stored_record(), True
+            stamp[COMPACTION], pending.sent = history.stored_record(), True
             if pending.avoided_usd and keep_alive:
                 keep_alive.credit(pending.avoided_usd)
                 pending.avoided_usd = 0.0
@@ -93,7 +96,7 @@ class Compactor:
                 warm_until=until,
                 system=history.system_hash,
             )
-            stamp[COUNT] = msgspec.to_builtins(count)
+            stamp[PROMPT] = msgspec.to_builtins(count)
             compacted.calibrate(tokens)
         if stamp:
             response.stamp(stamp)
@@ -101,7 +104,7 @@ class Compactor:
             keep_alive.offer(bytes.fromhex(booked.conversation), offer)
 
     def _summary_reads_cache(self) -> bool:
-        """A summary that extends the conversation reads the last write. Nothing else does."""
+        """Whether a summary would extend the conversation, and so read its last write."""
         by_own_model = self._settings.strategy == "summarize" and self._settings.model is None
         return by_own_model and self._client("").extends
 
@@ -197,7 +200,7 @@ class Compactor:
         return Offer(costs, size, background._summarize_in_pause)
 
     def _summarize_in_pause(self, avoided_usd: float) -> list[Call]:
-        """The record waits in this process for the conversation's next call."""
+        """Write a summary, whose record waits in this process for the next call."""
         compacted, history = self._compacted, self._compacted.history
         client = self._client("its cache entry was about to lapse")
         try:

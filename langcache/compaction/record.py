@@ -10,9 +10,6 @@ import msgspec
 from langchain_core.messages import BaseMessage
 from xxhash import xxh3_128
 
-RECORD = "langcache_compaction"
-COUNT = "langcache_prompt"
-
 T = TypeVar("T")
 Index = Annotated[int, msgspec.Meta(ge=0)]
 _sorted_lines = msgspec.json.Encoder(enc_hook=str, order="sorted").encode_lines
@@ -46,6 +43,7 @@ class CompactionRecord(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def covers(self) -> int:
+        """How many messages it changes, and so depends on."""
         return max(self.dropped, self.cleared)
 
 
@@ -64,7 +62,7 @@ UNTOUCHED = CompactionRecord(format=1)
 
 
 def read(message: BaseMessage, key: str, kind: type[T]) -> T | None:
-    """`None` for what is damaged, or of a format that this version does not know."""
+    """Decode a reply's record. `None` if it is absent, damaged or of an unknown format."""
     stored = message.response_metadata.get(key)
     try:
         return None if stored is None else msgspec.convert(stored, kind)
@@ -83,6 +81,7 @@ def digests(history: Sequence[BaseMessage], lengths: Iterable[int]) -> dict[int,
 
 
 def digest(messages: Sequence[BaseMessage]) -> str:
+    """Hash what the model reads of these messages."""
     return digests(messages, [len(messages)])[len(messages)]
 
 

@@ -11,7 +11,6 @@ from msgspec.structs import replace
 from langcache.compaction.errors import NoSummaryError, is_about_the_request
 from langcache.compaction.history import split
 from langcache.compaction.policy import flaw_in_summary
-from langcache.compaction.sizes import total
 from langcache.compaction.transcript import QuotedHistory
 from langcache.engine.requests import profile_of
 from langcache.engine.stages import ModelCall, Next
@@ -20,6 +19,7 @@ from langcache.ledger.records import Call
 from langcache.planning.context import Quote
 from langcache.providers.attachments import Attachment
 from langcache.providers.base import without
+from langcache.providers.message_tokens import total
 from langcache.providers.output_limits import limit_of, with_limit
 from langcache.providers.reply_formats import TextField, allows_text, ending, text_field
 from langcache.warn_once import WarnOnce
@@ -70,21 +70,28 @@ class SummaryClient(NamedTuple):
 
     @property
     def extends(self) -> bool:
-        """It asks by adding to the conversation's own request, which reads the cache."""
+        """Whether it asks by adding to the conversation's own request, which reads the cache."""
         return not self.transcript_to and (allows_text(self.call.arguments) or bool(self.field))
 
     def from_transcript(self) -> "SummaryClient":
+        """Make a client that gives the same model a transcript instead."""
         return self._replace(transcript_to=self.model)
 
     def transcript(self, history: Sequence[BaseMessage]) -> QuotedHistory:
+        """Quote a history, with the attachments that this client's model can read."""
         return QuotedHistory(history, self._reads)
 
     async def quote(self, history: Sequence[BaseMessage]) -> Quote | None:
+        """Price a summary of this history."""
         transcript = None if self.extends else self.transcript(history)
         return await self.next.quote(self._request(history, transcript, again=False))
 
     async def write(self, history: Sequence[BaseMessage]) -> Summary:
-        """A reminder still reads the cache. A transcript does not, but offers no tool to call."""
+        """Get a summary of this history, or raise.
+
+        A reply that is no summary is followed by a reminder, which still reads the cache, and then
+        by a transcript, which does not but offers no tool to call.
+        """
         tries = [(self, False), (self, True), *[(self.from_transcript(), False)] * self.extends]
         room, replaced = 0, total(history)
         for client, again in tries:
@@ -135,10 +142,8 @@ class SummaryClient(NamedTuple):
             messages = [*split(call.messages)[0], *history, question]
             arguments = without(dict(call.arguments), "stop", "stream")
         else:
-            messages, arguments = (
-                [HumanMessage(transcript.content(self.instruction + addition))],
-                {},
-            )
+            question = HumanMessage(transcript.content(self.instruction + addition))
+            messages, arguments = [question], {}
         context = replace(
             call.context, kind="summary", last_use=True, structured=False, reason=self.reason
         )

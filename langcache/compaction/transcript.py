@@ -8,9 +8,9 @@ from typing import Any
 
 from langchain_core.messages import BaseMessage
 
-from langcache.compaction.sizes import CALLS
 from langcache.providers.attachments import Attachment, attachment_in
 from langcache.providers.base import MARKER_KEYS, Json
+from langcache.providers.message_tokens import CALLS
 from langcache.providers.reply_formats import THINKING
 
 BOOKKEEPING = frozenset({*MARKER_KEYS, "cachePoint", "index", "signature", "encrypted_index", "id"})
@@ -35,6 +35,7 @@ class QuotedHistory:
         return any(isinstance(piece, dict) for piece in self._pieces)
 
     def content(self, instruction: str) -> str | list[str | Json]:
+        """Make the content of a message that holds the transcript and then the instruction."""
         pieces = ["<conversation>\n", *self._pieces, "</conversation>\n\n", instruction]
         blocks: list[Any] = []
         for is_text, group in groupby(pieces, lambda piece: isinstance(piece, str)):

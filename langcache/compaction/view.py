@@ -29,10 +29,10 @@ def lead(history: Sequence[BaseMessage], record: CompactionRecord) -> list[BaseM
 
 
 def kept(history: Sequence[BaseMessage], record: CompactionRecord) -> list[BaseMessage]:
-    """One message for each of `history[record.dropped:]`."""
+    """The messages that stay, as the model sees them: one for each from `record.dropped` on."""
     messages = list(history[record.dropped :])
     for index, message in enumerate(history[record.dropped : record.cleared]):
-        if message.type in RESULTS and clearable(message):
+        if message.type in RESULTS and is_clearable(message):
             messages[index] = message.model_copy(update={"content": CLEARED})
     for index, message in enumerate(history[record.dropped : record.seen * record.unsigned]):
         if message.type in REPLIES:
@@ -40,7 +40,8 @@ def kept(history: Sequence[BaseMessage], record: CompactionRecord) -> list[BaseM
     return messages
 
 
-def clearable(result: BaseMessage) -> bool:
+def is_clearable(result: BaseMessage) -> bool:
+    """Whether a tool's result can give way to the placeholder, and is longer than that."""
     content = result.content
     if isinstance(content, str):
         return len(content) > len(CLEARED)

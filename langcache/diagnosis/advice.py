@@ -45,7 +45,7 @@ _APPENDABLE = {
 _UNAVOIDABLE = (Cause.COLD, Cause.BELOW_MINIMUM, Cause.COMPACTED, Cause.PROVIDER_MISS)
 
 
-class Remedies(NamedTuple):
+class UnusedFeatures(NamedTuple):
     """Which of langcache's features would work on a request, and are not yet in use."""
 
     keep_alive: bool = False
@@ -73,17 +73,21 @@ class Finding(NamedTuple):
 
     @property
     def avoidable(self) -> int:
+        """The tokens that would have been read but for the cause."""
         return self.lost if self.resent is None else self.resent
 
 
 def explain(
     finding: Finding,
-    remedies: Remedies,
+    unused: UnusedFeatures,
     rates: Rates | None = None,
     paid: float = 0.0,
     ttls: tuple[int, ...] = (),
 ) -> Miss:
-    """`paid` is the price of each token that was not read, and `ttls` those on offer."""
+    """Turn a finding into a miss, with its cost and its fix.
+
+    `paid` is the price of each token that was not read, and `ttls` those on offer.
+    """
     change = finding.change
     cause, looks_like = change.cause, change.looks_like
     fix = _FIXES_BY_LIKENESS.get(looks_like, _FIXES[cause])
@@ -92,14 +96,14 @@ def explain(
     if cause in _UNAVOIDABLE or looks_like == Likeness.OUR_CHOICE or finding.lapsed:
         saved = 0.0
     if cause == Cause.EXPIRED:
-        options = _against_expiry(finding, remedies, rates, ttls)
+        options = _against_expiry(finding, unused, rates, ttls)
         options = {name: cost for name, cost in options.items() if cost < lost or not rates}
         saved = lost - min(options.values(), default=lost)
         fix += f" Consider {' or '.join(options)}." if options else ""
     elif finding.other_source:
         fix += f" The other is sent from {finding.other_source}."
     elif (
-        cause in remedies.append_only
+        cause in unused.append_only
         and finding.in_conversation
         and looks_like in _APPENDABLE.get(cause, ())
     ):
@@ -117,11 +121,11 @@ def explain(
 
 
 def _against_expiry(
-    finding: Finding, remedies: Remedies, rates: Rates | None, ttls: tuple[int, ...]
+    finding: Finding, unused: UnusedFeatures, rates: Rates | None, ttls: tuple[int, ...]
 ) -> dict[str, float]:
     """The settings that would have bridged the pause, with what each costs for a token."""
     options = {}
-    if remedies.keep_alive and rates and finding.ttl:
+    if unused.keep_alive and rates and finding.ttl:
         options["keep_alive=True"] = finding.pause // finding.ttl * rates.read
     if longer := next((ttl for ttl in ttls if ttl > max(finding.pause, finding.ttl)), None):
         premium = rates.write(longer) - rates.write(finding.ttl) if rates else 0.0

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from langcache.diagnosis.advice import Finding, Remedies, explain
+from langcache.diagnosis.advice import Finding, UnusedFeatures, explain
 from langcache.diagnosis.changes import Change, find_change, place_of
 from langcache.diagnosis.first_request import find_one_off_system, find_repeat
 from langcache.diagnosis.misses import Cause, Likeness, Miss
@@ -15,8 +15,7 @@ from langcache.planning.evaluation import ResponseFacts
 from langcache.planning.lookup import CacheLookup
 from langcache.planning.placement import reaches
 from langcache.planning.planner import Plan
-from langcache.planning.prompt import Place
-from langcache.planning.records import CONVERSATIONS, ENTRIES, ConversationRecord, Entry
+from langcache.planning.records import CONVERSATIONS, ENTRIES, ConversationRecord
 from langcache.planning.rules import Rules
 from langcache.planning.tables import TEXTS, Snapshot, Update
 from langcache.planning.usage import Usage
@@ -30,7 +29,7 @@ _TRANSFER = re.compile(r"transfer|hand_?(off|over)", re.I)
 
 
 def diagnose(
-    plan: Plan, answer: ResponseFacts, snapshot: Snapshot, remedies: Callable[[], Remedies]
+    plan: Plan, answer: ResponseFacts, snapshot: Snapshot, unused: Callable[[], UnusedFeatures]
 ) -> tuple[Miss | None, list[Update]]:
     """Find why a request read less than it could have, if it did."""
     lookup, rates, usage = plan.lookup, plan.quote.rates, answer.usage
@@ -60,7 +59,7 @@ def diagnose(
     written = tokens if usage.written is None else min(tokens, usage.written)
     paid = rates.prompt_cost(tokens, 0, written, plan.ttl) / tokens
     priced = rates if plan.quote.priced else None
-    miss = explain(finding, remedies(), priced, paid, lookup.route.rules.ttls)
+    miss = explain(finding, unused(), priced, paid, lookup.route.rules.ttls)
     return replace(miss, provider_reason=answer.miss_reason), updates
 
 
@@ -72,7 +71,7 @@ def excerpt_key(conversation: str | None, turn: int | None, place: str | None) -
 def find_edit(lookup: CacheLookup, snapshot: Snapshot) -> Miss | None:
     """What the application changed since the conversation's previous request, if that is known."""
     change = _change(lookup, snapshot, lookup.previous) if lookup.previous else None
-    return explain(Finding(change), Remedies()) if change else None
+    return explain(Finding(change), UnusedFeatures()) if change else None
 
 
 def worth_a_warning(miss: Miss, plan: Plan, input_tokens: int) -> bool:
@@ -103,7 +102,7 @@ def _falls_short(read: int, possible: int, rules: Rules) -> bool:
 def _latest_turn(
     plan: Plan, previous: ConversationRecord, snapshot: Snapshot
 ) -> tuple[Plan, ConversationRecord]:
-    """A thread is matched to its last turn with these tools, and may have had others since."""
+    """Go by a thread's very last turn, if that came after the one with these tools."""
     lookup, sent = plan.lookup, plan.lookup.prompt.seen_before
     if previous.length < sent < len(lookup.prompt.history.blocks):
         latest = snapshot.get(CONVERSATIONS, lookup.matcher.keys_at[sent - 1][0])
@@ -138,17 +137,29 @@ def _next_request(
     plan: Plan, previous: ConversationRecord, snapshot: Snapshot, usage: Usage
 ) -> Finding | None:
     lookup, read = plan.lookup, usage.billable()[0]
-    prompt, rules = lookup.prompt, lookup.route.rules
     earlier_turn = lookup.steps_back and (lookup.same_head or lookup.resumed)
     possible = previous.input_tokens - previous.open_tokens
     if earlier_turn:
         possible = max((prefix.tokens for prefix in lookup.seen.values()), default=0)
-    if not _falls_short(read, possible := min(possible, usage.input), rules):
+    if not _falls_short(read, possible := min(possible, usage.input), lookup.route.rules):
         return None
-    lost, longest = possible - read, max(lookup.seen, default=None)
     change = None if earlier_turn else _change(lookup, snapshot, previous)
     if change is None:
-        return _why_unread(plan, longest, lost)._replace(in_conversation=True)
+        return _why_unread(plan, possible - read)._replace(in_conversation=True)
+    return _after_change(plan, previous, snapshot, change, read, possible)
+
+
+def _after_change(
+    plan: Plan,
+    previous: ConversationRecord,
+    snapshot: Snapshot,
+    change: Change,
+    read: int,
+    possible: int,
+) -> Finding | None:
+    """Find how much of a shortfall is due to a change, or whether something else lost more."""
+    lookup, lost = plan.lookup, possible - read
+    prompt, rules = lookup.prompt, lookup.route.rules
     resent = _resent(lookup, previous, snapshot, change.cause)
     resent = min(possible, round(resent * previous.input_tokens / previous.estimate))
     if change.looks_like == Likeness.ATTACHMENT:
@@ -158,7 +169,7 @@ def _next_request(
         if not _falls_short(read, round(resent * ESTIMATE_MARGIN), rules):
             return None
         if lookup.context.mode == "optimize" and resent * ESTIMATE_MARGIN < kept * lookup.scale:
-            return _why_unread(plan, longest, resent - read)  # it is already where it should be
+            return _why_unread(plan, resent - read)  # it is already where it should be
     entry = previous.entries.get(lookup.route.key)
     ttl = entry.entry.ttl if entry else rules.ttls[0]
     held = snapshot.get(ENTRIES, entry.key) if entry else None
@@ -215,7 +226,7 @@ def _is_hand_off(lookup: CacheLookup, previous: ConversationRecord, snapshot: Sn
 
 
 def _is_unrelated(lookup: CacheLookup, previous: ConversationRecord, snapshot: Snapshot) -> bool:
-    """Sub-agents may share a thread or a closing instruction, but no reply."""
+    """Whether the matched conversation shares no reply, as with sub-agents on one thread."""
     history = lookup.prompt.history
     if lookup.kept_blocks or lookup.context.compacted or len(history.replies) < 2:
         return False
@@ -240,22 +251,20 @@ def _resent(
     return tokens
 
 
-def _why_unread(plan: Plan, place: Place | None, lost: int) -> Finding:
-    """For a prefix that was sent before exactly as it is now."""
+def _why_unread(plan: Plan, lost: int) -> Finding:
+    """Find why the longest prefix that was sent before, exactly as it is now, was not read."""
     lookup, rules = plan.lookup, plan.lookup.route.rules
+    place = max(lookup.seen, default=None)
     prefix = lookup.seen[place] if place else None
     if place and prefix and prefix.expires:
         if prefix.expires <= lookup.now:
-            return Finding(Change(Cause.EXPIRED), lost, pause=_idle(prefix, lookup), ttl=prefix.ttl)
+            idle = lookup.now - (prefix.expires - prefix.ttl)
+            return Finding(Change(Cause.EXPIRED), lost, pause=idle, ttl=prefix.ttl)
         if rules.lookback > 1 and not reaches(lookup.prompt, list(plan.markers), place, rules):
             return Finding(Change(Cause.UNMARKED), lost)
     elif rules.max_marks:
         return Finding(Change(Cause.UNMARKED), lost)
     return Finding(_providers_own(lookup) if lookup.previous else Change(Cause.PROVIDER_MISS), lost)
-
-
-def _idle(prefix: Entry, lookup: CacheLookup) -> float:
-    return lookup.now - (prefix.expires - prefix.ttl)
 
 
 def _providers_own(lookup: CacheLookup) -> Change:
@@ -309,7 +318,7 @@ def _unread_prefix(plan: Plan, usage: Usage) -> Finding | None:
     passed_over = rules.max_marks and place == lookup.prompt.end and not prefix.expires
     if lately and marked and not passed_over and prefix.expires <= lookup.now:
         return Finding(Change(Cause.COLD), lost)
-    return _why_unread(plan, place, lost)
+    return _why_unread(plan, lost)
 
 
 def _lost(estimate: int, read: int, lookup: CacheLookup, usage: Usage) -> int:

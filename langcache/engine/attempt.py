@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from langcache.appending.appender import Appended, Appender
 from langcache.appending.forms import forms_of
-from langcache.diagnosis.advice import Remedies
+from langcache.diagnosis.advice import UnusedFeatures
 from langcache.diagnosis.causes import diagnose, find_edit, worth_a_warning
 from langcache.diagnosis.misses import Cause, Miss
 from langcache.engine.preparation import Preparer
@@ -88,7 +88,7 @@ class Attempt:
         resendable = plan.quote.priced and request.resender is not None
         call.pingable = resendable and self._dialect.can_keep_alive(request.body)
         answer = self._answer(reply)
-        miss, updates = diagnose(plan, answer, engine.store, self._remedies)
+        miss, updates = diagnose(plan, answer, engine.store, self._unused_features)
         if miss and miss.cause == Cause.PROVIDER_MISS and not miss.looks_like:
             answer = answer._replace(unexplained_miss=True)
         result = evaluate(plan, answer, engine.store)
@@ -154,11 +154,11 @@ class Attempt:
         body, key = outgoing.given, reply_key(None)
         return Appender(preparer.dialect, preparer.route, body, lookup.given, context, key)
 
-    def _remedies(self) -> Remedies:
+    def _unused_features(self) -> UnusedFeatures:
         settings, forms, body = self._engine.settings, forms_of(self._dialect), self._outgoing.given
         takes = {Cause.SYSTEM_CHANGED: forms.takes_text, Cause.TOOLS_CHANGED: forms.takes_tools}
         causes = () if settings.append_only else tuple(c for c in takes if takes[c](body))
-        return Remedies(bool(self.call.pingable) and not settings.keep_alive, causes)
+        return UnusedFeatures(bool(self.call.pingable) and not settings.keep_alive, causes)
 
     def _warn(self, miss: Miss, plan: Plan) -> None:
         call, least = self.call, plan.lookup.route.rules.min_tokens

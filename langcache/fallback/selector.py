@@ -4,7 +4,6 @@ import os
 from collections.abc import Sequence
 from functools import cached_property
 
-from langchain_core.messages import BaseMessage
 from msgspec.structs import replace
 
 from langcache.engine.engine import Engine
@@ -18,14 +17,12 @@ from langcache.fallback.policy.route_selection import STAYS, RouteCandidate, Sit
 from langcache.fallback.policy.switching import Pace
 from langcache.fallback.routes import BOUND, FallbackRoute, raising_to_caller
 from langcache.planning.context import Quote
-from langcache.planning.prompt import CHARS_PER_TOKEN
 from langcache.planning.tables import Key
 from langcache.providers.base import CannotWarmError, Json
 from langcache.providers.capabilities import CERTAIN, NEEDS, needs_of, sdk_patience
-from langcache.repair.history import STAMP, replies_in
-
-STAY = "langcache_stay"
-"""In a reply's `response_metadata`: the random key of its conversation's `Stay`, if it has one."""
+from langcache.providers.message_tokens import total
+from langcache.records.stamps import ROUTE, STAY
+from langcache.repair.history import replies_in
 
 
 class RouteSelector:
@@ -45,7 +42,7 @@ class RouteSelector:
         self._replies = replies_in(call.messages)
         self._reply = call.messages[self._replies[-1]] if self._replies else None
         stamp = self._reply.response_metadata if self._reply else {}
-        self._stamped = stamp.get(STAMP) in self.routes
+        self._stamped = stamp.get(ROUTE) in self.routes
         self._stay_key = stamp[STAY].encode() if isinstance(stamp.get(STAY), str) else None
         self._stay: Stay | None = None
         self._recalled: dict[str, Quote] = {}
@@ -61,7 +58,7 @@ class RouteSelector:
         self.ranked = sorted(routes, key=lambda route: route is not selected)
         self.current: str | None = None
         if self._reply:
-            self.current = stamp[STAMP] if self._stamped else self.ranked[0].name
+            self.current = stamp[ROUTE] if self._stamped else self.ranked[0].name
 
     @property
     def shared_keys(self) -> tuple[Key, ...]:
@@ -84,16 +81,17 @@ class RouteSelector:
             await self._find_by_warmth()
 
     def is_settled(self) -> bool:
-        """The usual case, with nothing to weigh: the preferred route is well, and can take it."""
+        """Whether there is nothing to weigh: the preferred route is well, and can take the call."""
         first = self.ranked[0]
         if self._by_cost or self.health.of(first) != HEALTHY or self._lacks(first):
             return False
         if self.current:
             return self.current == first.name
         window = first.profile.get("max_input_tokens")
-        return not window or self._text_tokens <= window
+        return not window or self._message_tokens <= window
 
     async def situation(self) -> Situation:
+        """Gather all that the policy needs, with fresh quotes where remembered ones will not do."""
         engine, context, stay = self._engine, self.call.context, self._stay
         now, recalled, candidates = engine.clock.now(), self._recalled, []
         owes_retries = self._options.persists and context.mode != "off"  # off, the SDKs make them
@@ -117,7 +115,7 @@ class RouteSelector:
             limits=self._options.limits,
             by_cost=self._by_cost,
             current=self.current,
-            tokens=min(quoted) if quoted else self._text_tokens,
+            tokens=min(quoted) if quoted else self._message_tokens,
             rewritten=self._rewritten,
             compacted=context.compacted,
             for_summary=context.kind == "summary",
@@ -126,9 +124,11 @@ class RouteSelector:
         )
 
     def outgoing(self, route: FallbackRoute) -> ModelCall:
+        """Make the copy of the call that a route can take."""
         return outgoing_call(route, self.routes, self.call, self._replies)
 
     async def quote(self, route: FallbackRoute) -> Quote | None:
+        """Price the call on a route, once. `None` if its request cannot be built."""
         if route.name not in self.quotes:
             self.quotes[route.name] = None
             try:
@@ -138,15 +138,11 @@ class RouteSelector:
                     raise
         return self.quotes[route.name]
 
-    async def quote_all(self) -> None:
-        await self.recall()
-        self.quotes = {name: await self.quote(route) for name, route in self.routes.items()}
-
     def stamp(self, route: FallbackRoute) -> Json:
-        """For a reply by this route."""
+        """Make the metadata for a reply by this route."""
         if self.call.context.kind != "call" or (route is self.ranked[0] and not self._by_cost):
-            return {STAMP: route.name}
-        return {STAMP: route.name, STAY: os.urandom(12).hex()}
+            return {ROUTE: route.name}
+        return {ROUTE: route.name, STAY: os.urandom(12).hex()}
 
     def remember(self, stamp: Json, home: FallbackRoute, after: Quote | None) -> None:
         """Record that the conversation belongs on `home`, under the key that its reply carries."""
@@ -155,7 +151,7 @@ class RouteSelector:
         now, before = self._engine.clock.now(), self._stay
         quotes = selection.merged_quotes(self._recalled, self.quotes, now)
         if after:
-            quotes[stamp[STAMP]] = after
+            quotes[stamp[ROUTE]] = after
         since = before.away_since if before and home.name == self.current else None
         since = None if home is self.ranked[0] else now if since is None else since
         stay = Stay(home.name, since, now, self._opening, len(self._replies), quotes)
@@ -193,11 +189,11 @@ class RouteSelector:
         """Tells a history that has grown from one that was rewritten."""
         messages = self.call.messages
         opening = messages[: 2 if messages and messages[0].type == "system" else 1]
-        return self._engine.digest(ascii([_text(message)[:1024] for message in opening]).encode())
+        return self._engine.digest(ascii([message.text[:1024] for message in opening]).encode())
 
     @cached_property
-    def _text_tokens(self) -> int:
-        return sum(map(len, map(_text, self.call.messages))) // CHARS_PER_TOKEN
+    def _message_tokens(self) -> int:
+        return int(total(self.call.messages))
 
 
 def selected_route(wanted: object, routes: Sequence[FallbackRoute]) -> FallbackRoute | None:
@@ -215,7 +211,3 @@ def selected_route(wanted: object, routes: Sequence[FallbackRoute]) -> FallbackR
         f"route: {', '.join(route.name for route in routes)}."
     )
     raise for_caller(error)
-
-
-def _text(message: BaseMessage) -> str:
-    return content if isinstance(content := message.content, str) else message.text

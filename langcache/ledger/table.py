@@ -14,6 +14,7 @@ Row = Sequence[str | None]
 
 
 def difference(usd: float | None, baseline: float | None) -> str:
+    """Format by what share a sum exceeds a baseline, or nothing if either is unknown."""
     if usd is None or not baseline:
         return ""
     return f"{usd / baseline - 1:+z,.1%}"
@@ -23,11 +24,11 @@ def as_text(columns: Sequence[str], rows: Iterable[Row], names: int = 1, width: 
     """A table whose first columns name the row, and whose others are figures."""
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1))
     for name in columns[:names]:
-        table.add_column(label(name), overflow="fold")
+        table.add_column(_cell(name), overflow="fold")
     for name in columns[names:]:
         table.add_column(name, justify="right", no_wrap=True)
     for row in rows:
-        table.add_row(*map(label, row))
+        table.add_row(*map(_cell, row))
     return _laid_out(table, width)
 
 
@@ -37,12 +38,13 @@ def listing(title: str, items: Iterable[Sequence[str]]) -> str:
     table.add_column(justify="right", no_wrap=True, min_width=10)
     table.add_column(overflow="fold")
     for item in items:
-        table.add_row(*map(label, item))
+        table.add_row(*map(_cell, item))
     return f"{title}\n{_laid_out(table)}"
 
 
 def paragraphs(texts: Iterable[str]) -> str:
-    return _laid_out(Text("\n").join(map(label, texts)))
+    """Wrap each text, starting on a new line."""
+    return _laid_out(Text("\n").join(map(_cell, texts)))
 
 
 def _laid_out(content: RenderableType, width: int = WIDTH) -> str:
@@ -61,12 +63,13 @@ def printable(name: str | None) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in name)
 
 
-def label(name: str | None) -> Text:
-    """The same, and safe from rich's markup."""
+def _cell(name: str | None) -> Text:
+    """Printable text, in which rich looks for no markup."""
     return Text(printable(name))
 
 
 def dollars(usd: float | None, places: int | None = None) -> str:
+    """Format a sum, by default with fewer places the larger it is."""
     if usd is None:
         return "unknown"
     if places is None:
@@ -75,4 +78,5 @@ def dollars(usd: float | None, places: int | None = None) -> str:
 
 
 def percent(share: float | None) -> str:
+    """Format a share, or a dash if it is unknown."""
     return "-" if share is None else f"{share:.1%}"

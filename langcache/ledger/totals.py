@@ -47,19 +47,20 @@ class CallTotals(Struct, gc=False):
 
     @classmethod
     def sum(cls, parts: Iterable["CallTotals"]) -> Self:
+        """Add up several totals."""
         return cls(*map(sum, zip(*map(astuple, parts), strict=True)))
 
     def add(self, call: Call) -> None:
+        """Count one record."""
         self.calls += 1
         if call.error is not None:  # each failed attempt at a call repeats the flags below
             self.failed += 1
-        elif call.repinned or call.switched_from is not None:
+        else:
             self.switches += call.switched_from is not None
             self.compactions += call.repinned
         self.repaired += call.repaired is not None
-        if call.assumed or call.incomplete:
-            self.assumed += call.assumed
-            self.incomplete += bool(call.incomplete)
+        self.assumed += call.assumed
+        self.incomplete += bool(call.incomplete)
         tokens = call.input_tokens or 0
         wanted = tokens if call.kind in ("call", "summary") else 0
         self.input_tokens += tokens
@@ -98,10 +99,12 @@ class CallTotals(Struct, gc=False):
 
     @property
     def known_read_tokens(self) -> int | None:
+        """The tokens read, or `None` if no provider reported its reads."""
         return self.read_tokens if self.read_tokens or self.readable_tokens else None
 
     @property
     def known_write_tokens(self) -> int | None:
+        """The tokens written, or `None` if the only sign of them is a missing count."""
         return None if self.without_write_count and not self.write_tokens else self.write_tokens
 
 
@@ -126,6 +129,7 @@ class Breakdown:
         self._closed: dict[int, set[str | None]] = {}
 
     def add(self, call: Call) -> None:
+        """Count a record in its cell, and make room if the cells are too many."""
         cell = self._cell_of(call)
         for index, kept in self._closed.items():
             if cell[index] not in kept:
@@ -150,7 +154,7 @@ class Breakdown:
                 self._close(index)
 
     def _age(self, index: int) -> bool:
-        """False if the key had no value to lose."""
+        """Fold the less recent half of a key's values into one. False if it had none to lose."""
         name = self._aging[index]
         latest = dict.fromkeys(cell[index] for cell in reversed(self.cells))
         values = [value for value in latest if value not in (None, name, OTHER)]

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from langcache.ledger.report import Report
+from langcache.ledger.report import report_of
 from langcache.simulation.baselines import fixed_cost, separate_heads
 from langcache.simulation.files import Recording
 from langcache.simulation.pricing import at_list_prices
@@ -21,7 +21,10 @@ class Costs(NamedTuple):
 
 
 def costs_of(recording: Recording, totals: Totals, *, repriced: bool) -> Costs:
-    """`totals` is the simulation of `recording`, at other prices than its own if `repriced`."""
+    """Reconcile a recording's simulated `totals` with what its logs say was billed.
+
+    `repriced` says that the simulation used other prices than the recording's own.
+    """
     costs: dict[str, float | None] = {
         "uncached": totals.uncached,
         "stock_5m": totals.stock_short,
@@ -32,7 +35,7 @@ def costs_of(recording: Recording, totals: Totals, *, repriced: bool) -> Costs:
     }
     if not recording.logs:
         return Costs(costs, totals.keep_alive.pings, [])
-    report = Report([], {(): recording.billed})
+    report = report_of(recording.billed)
     stock, optimize, append_only = map(report.forecast.get, ("stock", "optimize", "append_only"))
     as_billed = not repriced and all(each.logged for each in recording.conversations)
     notes: list[str] = []

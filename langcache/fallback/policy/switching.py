@@ -48,7 +48,7 @@ class RouteChoice(NamedTuple):
 
 
 def coming_cost(prospect: Prospect, pace: Pace) -> float:
-    """Of this turn and the next few. An entry that does not outlast the pauses is never read."""
+    """Price this turn and the next few. An entry that does not outlast a pause is never read."""
     tokens, warm, ttl, rates, _ = prospect
     lasts = ttl > pace.pause_s
     first = rates.prompt_cost(tokens, warm, (tokens - warm) * lasts, ttl)
@@ -62,20 +62,17 @@ def switch_cost(here: Prospect, there: Prospect) -> float:
     return there.rates.miss_cost(round(lost * there.tokens), there.ttl)
 
 
-def patience(
-    here: Prospect | None, there: Prospect | None, usd_per_second: float, max_wait: float
-) -> float:
-    """Seconds of waiting for a route that cost no more than the cold miss of leaving it."""
+def stake(here: Prospect | None, there: Prospect | None) -> float:
+    """The dollars that leaving a route would lose to a cold miss, by a guess if none is known."""
     if here is None:
         return 0.0
     if there is None or not there.priced:
         there = here._replace(warm_tokens=round(there.warm_share * here.tokens) if there else 0)
-    stake = switch_cost(here, there) * (1.0 if there.priced else ASSUMED_INPUT_USD)
-    return min(max_wait, stake / usd_per_second)
+    return switch_cost(here, there) * (1.0 if there.priced else ASSUMED_INPUT_USD)
 
 
 def next_pause(failures: int, retry_after: float | None, time_left: float) -> float | None:
-    """Before asking a route again. `None` if there is no time for that."""
+    """The seconds to wait before asking a route again, or `None` if there is no time."""
     least = max(retry_after or 0.0, FIRST_PAUSE_S)
     if least > time_left:
         return None
@@ -90,6 +87,7 @@ def stay_or_return(
     pace: Pace,
     overstayed: bool,
 ) -> RouteChoice:
+    """Choose between the route that a conversation was moved to and the preferred one."""
     here, home = prospects.get(current), prospects.get(preferred)
     if overstayed:
         return RouteChoice(preferred, "returned: max_stay has passed")
@@ -105,7 +103,10 @@ def stay_or_return(
 def cheapest(
     routes: Sequence[str], current: str | None, prospects: Mapping[str, Prospect], pace: Pace
 ) -> RouteChoice:
-    """A tie goes to the earlier route. One with no price is kept only while it is warm."""
+    """Choose the route on which the coming turns cost least.
+
+    A tie goes to the earlier route. One with no price is kept only while it is warm.
+    """
     here = prospects.get(current) if current and current in routes else None
     if current and here and here.warm_tokens and not here.priced:
         return RouteChoice(current, f"stayed: {here.warm_tokens:,} tokens are warm here")

@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from langcache.ledger.records import Call
 from langcache.ledger.reports.summary import Timeline
-from langcache.ledger.reports.text import count, moment, money
+from langcache.ledger.reports.text import counted, moment, money
 from langcache.ledger.table import dollars, percent
 from langcache.planning.rules import DAY
 
@@ -39,7 +39,7 @@ class Chart:
     columns: list[Column]
     levels: list[tuple[float, str]]
     ticks: list[tuple[int, str]]
-    height: int = field(default=HEIGHT, init=False)
+    height: int = HEIGHT
 
     @property
     def slot(self) -> float:
@@ -72,6 +72,7 @@ class _Scale:
 
 
 def spend(timeline: Timeline) -> Chart:
+    """Chart what each period cost and saved."""
     periods = timeline.periods()
     stacks = [
         {
@@ -85,7 +86,7 @@ def spend(timeline: Timeline) -> Chart:
     columns = [
         Column(
             f"{_start(at)}: {money(report.cost_usd)} spent on "
-            f"{count(report.totals.calls, 'request')}, "
+            f"{counted(report.totals.calls, 'request')}, "
             f"{money(report.saved_usd)} saved against no caching",
             scale.stack(stack),
         )
@@ -96,6 +97,7 @@ def spend(timeline: Timeline) -> Chart:
 
 
 def hit_rate(timeline: Timeline) -> Chart:
+    """Chart each period's hit rate."""
     scale, columns = _Scale(1), []
     for at, report in timeline.periods():
         rate = report.hit_rate if report.totals.calls else None
@@ -105,6 +107,7 @@ def hit_rate(timeline: Timeline) -> Chart:
 
 
 def turns(calls: Sequence[Call]) -> Chart:
+    """Chart the read, written and plain tokens of each turn of a conversation."""
     stacks: list[dict[str, float]] = [
         {"read": c.read_tokens or 0, "written": c.write_tokens or 0, "plain": c.plain_tokens or 0}
         for c in calls

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from langcache.ledger import table
-from langcache.ledger.report import COLUMNS, SAVINGS_TITLE, Report, decision_rows, notes
+from langcache.ledger.report import COLUMNS, SAVINGS_TITLE, Report, decision_rows, notes, report_of
 from langcache.ledger.reports import charts, text
-from langcache.ledger.reports.summary import LogSummary, ThreadSummary, report_of
+from langcache.ledger.reports.summary import LogSummary, ThreadSummary
 from langcache.planning.rules import DAY
 
 
@@ -17,6 +17,7 @@ def render(
     before: LogSummary | None,
     warnings: Sequence[str],
 ) -> str:
+    """Make the page's HTML. `before` is an earlier log to compare with."""
     environment = Environment(
         loader=PackageLoader("langcache.ledger.reports", "."),
         autoescape=True,
@@ -27,7 +28,7 @@ def render(
     environment.filters.update(
         money=text.money,
         dollars=table.dollars,
-        counted=text.count,
+        counted=text.counted,
         loss=text.loss,
         percent=table.percent,
         named=table.printable,
@@ -68,4 +69,4 @@ def _bills(report: Report) -> list[tuple[list[str], float]]:
 def _period(seconds: int) -> str:
     units = {"day": DAY, "hour": 3600, "minute": 60, "second": 1}
     unit, size = next(item for item in units.items() if seconds >= item[1])
-    return unit if seconds == size else text.count(seconds // size, unit)
+    return unit if seconds == size else text.counted(seconds // size, unit)

@@ -10,7 +10,7 @@ from operator import attrgetter, itemgetter
 from langcache.ledger.labels import BUILT_IN, Cell
 from langcache.ledger.losses import Misses
 from langcache.ledger.records import Call
-from langcache.ledger.report import Report
+from langcache.ledger.report import Report, report_of
 from langcache.ledger.totals import Breakdown, CallTotals
 
 KEYS = ("model", "provider", "node", "kind", "agent", "mode")
@@ -24,10 +24,6 @@ RANKED_CONVERSATIONS = 50_000
 SHOWN_TURNS = 300
 
 
-def report_of(totals: CallTotals) -> Report:
-    return Report((), {(): totals})
-
-
 class Timeline:
     """Totals by period. The period grows to keep their number small."""
 
@@ -39,6 +35,7 @@ class Timeline:
         self._periods: defaultdict[int, CallTotals] = defaultdict(CallTotals)
 
     def add(self, call: Call) -> None:
+        """Count a record in its period, after widening the periods if it lies too far out."""
         if not self.first <= call.at <= self.last:
             self.first, self.last = min(self.first, call.at), max(self.last, call.at)
             while self.last - self.first >= self.period_s * MAX_PERIODS:
@@ -103,7 +100,7 @@ class LogSummary:
         return key not in BUILT_IN and not self.report.by(key).keys() - {None}
 
     def costliest(self, count: int) -> list[int]:
-        """Conversations, as `read_conversations` takes them."""
+        """Name the costliest conversations, as `read_conversations` takes them."""
         return heapq.nlargest(count, self._weights, key=self._weights.__getitem__)
 
     def _weigh(self, call: Call) -> None:
@@ -127,26 +124,28 @@ class ThreadSummary:
     """The earliest calls and summaries that were answered, in order."""
 
     def add(self, call: Call) -> None:
+        """Count one of the thread's records."""
         self.totals.add(call)
         self.pings += call.kind == "ping"
         if call.kind in ("call", "summary") and call.input_tokens:
             self.turn_count += 1
             self.turns.append(call)
             if len(self.turns) > 2 * SHOWN_TURNS:
-                self.settle()
+                self.trim_turns()
 
-    def settle(self) -> None:
+    def trim_turns(self) -> None:
+        """Put the turns in order, and keep only those that are shown."""
         self.turns = sorted(self.turns, key=attrgetter("at"))[:SHOWN_TURNS]
 
 
 def read_conversations(calls: Iterable[Call], wanted: Collection[int]) -> list[ThreadSummary]:
-    """A second pass, since nothing shows which conversations matter until the log has ended."""
+    """Sum up some conversations, in a second pass: only a log's end shows which matter."""
     found: dict[str, ThreadSummary] = {}
     for call in calls:
         if (name := _name(call)) and hash(name) in wanted:
             (found.get(name) or found.setdefault(name, ThreadSummary(name))).add(call)
     for conversation in found.values():
-        conversation.settle()
+        conversation.trim_turns()
     shown = [conversation for conversation in found.values() if conversation.turns]
     return sorted(shown, key=lambda c: (-c.totals.cost_usd, -c.totals.input_tokens, c.name))
 

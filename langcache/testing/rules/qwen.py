@@ -16,27 +16,26 @@ PRICES = {"qwen4-max": (1.5, 4.5), "max": (1.2, 6.0), "flash": (0.1, 0.4), "": (
 
 
 def version(model: str) -> float:
+    """Read a model's version from its name, or assume 3."""
     found = re.search(r"qwen(\d(?:\.\d)?)", model)
     return float(found[1]) if found else 3.0
 
 
 def use_cache(store: Store, prompt: Prompt, at: Moment) -> Usage:
-    """Any marker turns the implicit cache off."""
+    """Use the explicit cache if the prompt has any marker, and else the implicit one."""
     if not prompt.markers:
         read = common_prefix(store, prompt, at, step=128, ttl=SECONDS["5m"])
         return Usage(prompt.tokens, read if read >= MINIMUM else 0)
     lives = _breakpoints(prompt)
     reached = {index for end in lives for index in range(max(0, end - LOOKBACK), end + 1)}
-    hit = max((i for i in reached if store.get(prompt.digests[i], at.start)), default=-1)
-    if hit >= 0 and (entry := store.get(prompt.digests[hit], at.start)):
+    live = store.find(prompt.digests, reached, at.start)
+    if entry := live.get(hit := max(live, default=-1)):
         entry.expires = at.start + next(life for end, life in lives.items() if end >= hit)
     for end, life in lives.items():
         if end > hit:
             store.put(prompt.digests[end], at.start, at.ended, life)
-    read = prompt.ends[hit] if hit >= 0 else 0
-    long_end = max([read, *(prompt.ends[end] for end in lives if lives[end] == SECONDS["1h"])])
-    write = prompt.ends[max(lives)] - read if lives else 0
-    return Usage(prompt.tokens, read, write, long_end - read, "1h")
+    last_long = max((end for end, life in lives.items() if life == SECONDS["1h"]), default=-1)
+    return prompt.usage(hit, last_long, max(lives, default=-1), "1h")
 
 
 def _breakpoints(prompt: Prompt) -> dict[int, float]:
@@ -55,6 +54,7 @@ def _breakpoints(prompt: Prompt) -> dict[int, float]:
 
 
 def price(prompt: Prompt, usage: Usage, output: int) -> Bill:
+    """Price a turn, from `PRICES`."""
     rate_in, rate_out = next(rates for name, rates in PRICES.items() if name in prompt.model)
     read = 0.05 if version(prompt.model) >= 4 else 0.1 if prompt.markers else 0.2
     units = usage.plain + read * usage.read + 1.25 * usage.write + 0.75 * usage.long_write

@@ -23,7 +23,10 @@ EXCEPTIONS = {
 
 
 class Bedrock(CloudMessages):
-    """https://docs.aws.amazon.com/bedrock/latest/userguide/prompt-caching.html"""
+    """What Bedrock's endpoints share.
+
+    https://docs.aws.amazon.com/bedrock/latest/userguide/prompt-caching.html
+    """
 
     provider = "bedrock"
     seller = "aws"
@@ -42,12 +45,15 @@ class Bedrock(CloudMessages):
     def minimum(self, model: str) -> int:
         return 4096 if claude(model) == Claude("opus", (4, 7)) else super().minimum(model)
 
-    def check_lifetimes(self, prompt: Prompt) -> None:
+    def read(self, request: Exchange) -> Prompt:
+        prompt = super().read(request)
+        prompt.stream = request.url.endswith("-stream")
         hour = any(prompt.blocks[index].ttl == "1h" for index in prompt.markers)
         if hour and claude(prompt.model).version < (4, 5):
             raise ApiError(
                 "This model does not support a ttl of 1h in cache_control or cachePoint."
             )
+        return prompt
 
     def status(self, error: ApiError) -> int:
         return {401: 403, 504: 408, 529: 503}.get(error.status, error.status)
@@ -72,6 +78,7 @@ class Bedrock(CloudMessages):
 
 
 def event(kind: str, payload: Json) -> bytes:
+    """Frame one event of a binary stream."""
     return _message({":message-type": "event", ":event-type": kind}, payload)
 
 
