@@ -8,13 +8,17 @@ from langcache.planning.head_lifetime import lasting_head
 from langcache.planning.lifetime.ttl import TTL_BILLS, choose_ttl
 from langcache.planning.lookup import CacheLookup
 from langcache.planning.pauses import ConversationTiming
-from langcache.planning.placement import Target, place_markers
+from langcache.planning.placement import Target, place_markers, reaches
 from langcache.planning.policy import REASONS, WriteChoice, choose_write
 from langcache.planning.prompt import Place
+from langcache.planning.records import INTACT
 from langcache.planning.rules import HOUR
+from langcache.planning.shadow import Policy
 from langcache.planning.tables import Snapshot
 
 DROPPED_SOON = "this history is about to be dropped"
+SMALL_HEAD = 0.25
+"""The read of a head may be given up for the long TTL if it is at most this share of a prompt."""
 
 
 class Markers(NamedTuple):
@@ -24,6 +28,8 @@ class Markers(NamedTuple):
     """The TTL of each, in the order of the prompt."""
     reason: str
     choice: WriteChoice | None = None
+    reads: bool = True
+    """Otherwise the request passes over the entry that is warm."""
 
 
 class Lifetimes(NamedTuple):
@@ -42,8 +48,11 @@ def choose_markers(
     if lookup.context.kind != "call" or lookup.context.last_use:
         end, reason = _fixed_end(lookup)
         return Markers(place_markers(lookup, Target(end, offered[0], offered)), reason)
-    ttl = _ttl(lookup, rates, lifetimes, snapshot)
+    passes_head = _could_pass_head(lookup, offered)
+    ttl = _ttl(lookup, rates, lifetimes, None if passes_head else lookup.warm, snapshot)
     choice = choose_write(lookup, rates, ttl, max(ttl, HOUR) if lifetimes.keep_alive else ttl)
+    if passes_head and ttl > offered[0] and choice.policy == Policy.ALL and choice.end:
+        return Markers({choice.end: ttl}, REASONS[choice.policy], choice, reads=False)
     target = Target(choice.end, ttl, offered, lasting_head(lookup, rates), choice.before_tail)
     markers = place_markers(lookup, target)
     has_automatic_cache = lookup.route.rules.unmarked_read and not lookup.prompt.given_markers
@@ -71,8 +80,23 @@ def _fixed_end(lookup: CacheLookup) -> tuple[Place | None, str]:
     return prompt.head_end, DROPPED_SOON
 
 
-def _ttl(lookup: CacheLookup, rates: Rates, lifetimes: Lifetimes, snapshot: Snapshot) -> int:
-    (offered, timing, _), warm = lifetimes, lookup.warm
+def _could_pass_head(lookup: CacheLookup, offered: tuple[int, ...]) -> bool:
+    """Whether a conversation has only a small head to read, which others keep at the short TTL.
+
+    A write gets no longer TTL than the entry that it builds on, so it could never have the hour.
+    """
+    prompt, warm, end = lookup.prompt, lookup.warm, lookup.prompt.end
+    if not (warm and end and warm[0] < prompt.history_start and lookup.lost == INTACT):
+        return False
+    is_small = lookup.warm_tokens < lookup.tokens * SMALL_HEAD
+    is_unread = not (prompt.given_markers or reaches(prompt, [end], warm, lookup.route.rules))
+    return is_small and is_unread and lookup.seen[warm].ttl < offered[-1]
+
+
+def _ttl(
+    lookup: CacheLookup, rates: Rates, lifetimes: Lifetimes, warm: Place | None, snapshot: Snapshot
+) -> int:
+    offered, timing, _ = lifetimes
     bills = snapshot.get(TTL_BILLS, lookup.site.key + lookup.route.key) if offered[1:] else None
     if bills is None or timing is None:
         return offered[0]

@@ -120,14 +120,14 @@ def plan_request(
     if optimizes and route.keyed:
         shard, learned = cache_keys.choose_shard(lookup, conversation, snapshot)
         updates += learned
-    by_place, reason, choice = markers
+    by_place, reason, choice, reads = markers
     return Plan(
         lookup=lookup,
         quote=quoted,
         conversation=conversation,
         markers=by_place,
         ttl=by_place[max(by_place)] if by_place else None,
-        warm=lookup.warm,
+        warm=lookup.warm if reads else None,
         choice=choice,
         write=choice.write if choice else None,
         timing=timing,
@@ -180,7 +180,7 @@ def _reservation(
     premium, choice = 0.0, markers.choice
     if max(markers.by_place.values(), default=0) > ttls[0]:
         end = max(place for place, ttl in markers.by_place.items() if ttl > ttls[0])
-        new = max(0, lookup.tokens_at(end) - lookup.warm_tokens)
+        new = max(0, lookup.tokens_at(end) - lookup.warm_tokens * markers.reads)
         premium = new * (rates.write(ttls[-1]) - rates.write(ttls[0]))
     skipped = choice.write if choice and choice.policy < Policy.ALL else None
     surplus, site = choice.surplus if choice else 0.0, lookup.site

@@ -86,9 +86,14 @@ def test_bound_thinking_is_left_out_once_and_for_all(fake, cache, model, strateg
     assert any(b'"thinking"' in r.raw for r in turns(fake)[-3:])
 
 
-@pytest.mark.parametrize("name", ["claude-sonnet-4-5", "claude-sonnet-5"])
-def test_thinking_that_is_not_bound_stays(fake, cache, name):
-    thinking = {"type": "enabled", "budget_tokens": 1024}
+@pytest.mark.parametrize(
+    ("name", "thinking"),
+    [
+        ("claude-sonnet-4-5", {"type": "enabled", "budget_tokens": 1024}),
+        ("claude-sonnet-5", {"type": "adaptive"}),
+    ],
+)
+def test_thinking_that_is_not_bound_stays(fake, cache, name, thinking):
     model = fake.chat_model(f"anthropic:{name}", thinking=thinking, max_tokens=4096)
     work(fake, 10)
 

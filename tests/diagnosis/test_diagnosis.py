@@ -58,6 +58,7 @@ def test_observing_finds_what_changes_in_the_system_prompt(
         assert_hit_rate(cache, 0.5)
 
 
+@pytest.mark.older_account
 def test_observing_finds_shuffled_tools_and_missing_markers(fake):
     cache = LangCache(mode="observe", clock=fake.clock)
     model, tools = (

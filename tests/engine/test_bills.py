@@ -42,7 +42,7 @@ NO_WORSE = {
 }
 BETTER = {
     "one-offs": (scenario(phase("one-offs", 40, 1, head=30, body=2000, stagger=120)), 1.18),
-    "extraction": (scenario(phase("extraction", 20, 1, head=30, body=2000, stagger=1)), 1.15),
+    "extraction": (scenario(phase("extraction", 40, 1, head=30, body=2000, stagger=90)), 1.15),
     "a growing string": (scenario(phase("growing string", 3, 10, head=30, body=2000)), 2.5),
     "the same on GPT": (scenario(phase("growing string", 3, 10, body=2000), spec=GPT), 2.5),
 }

@@ -183,22 +183,21 @@ def test_each_workload_meets_its_goal_against_stock(name, spec):
     assert stock / ours >= GOALS[name]
 
 
-def test_a_template_is_divided_at_once_for_a_new_document(claude, fake):
+def test_each_document_in_a_template_is_read_from_its_third_question_on(claude, fake):
     for document in range(3):
         for asked in "Who?", "When?", "Why?":
             claude.invoke(f"{text(3000, document)}\nQuestion: {asked}")
-    assert [r.read_tokens >= 3000 for r in fake.requests[3:]] == [False, True, True] * 2
+    assert [r.read_tokens >= 3000 for r in fake.requests[3:]] == [False, False, True] * 2
 
 
-def test_a_division_stays_put_and_leaves_older_conversations_whole(claude, fake):
+def test_a_site_whose_calls_go_on_is_sent_as_written(claude, fake):
     histories = [[SystemMessage(f"{SYSTEM.content}\nThe user is {name}.")] for name in "ABC"]
-    converse(claude, 1, histories[0])  # its next turn shows that replies keep their records
+    converse(claude, 1, histories[0])
     for _ in range(3):
         for history in histories:
             converse(claude, 1, history)
     requests = fake.requests[1:]
-    assert [len(request.body["system"]) for request in requests] == [1, 2, 2] * 3
-    assert requests[2].read_tokens >= 3000
+    assert {len(request.body["system"]) for request in requests} == {1}
     for request, later in zip(requests, requests[3:], strict=False):
         assert later.read_tokens == request.input_tokens
 

@@ -5,13 +5,13 @@ import copy
 import json
 
 import pytest
-from langchain_core.messages import HumanMessage, SystemMessage
+from langchain_core.messages import HumanMessage, SystemMessage, ToolMessage
 from msgspec.structs import replace
 
 from langcache import LangCache
 from langcache.providers.copies import copy_of
 from langcache.testing import Fault, Reply
-from tests.helpers import LOOKUP, text, tool_round
+from tests.helpers import LOOKUP, converse, text, tool_round
 
 SYSTEM = SystemMessage(text(6000, "system"))
 OPENING = [SYSTEM, HumanMessage("Begin.")]
@@ -80,8 +80,10 @@ def test_conversations_share_their_system_prompt(route, fake, cache):
 
 def test_shuffled_tools_are_put_back_in_order(route, fake, cache):
     bare = route.model(fake)
-    cache.wrap(bare.bind_tools([LOOKUP, OTHER_TOOL])).invoke(OPENING)
-    cache.wrap(bare.bind_tools([OTHER_TOOL, LOOKUP])).invoke([*OPENING, *tool_round(0)])
+    fake.script(Reply(tool_calls=[{"name": "lookup", "args": {"query": "x"}}]))
+    reply = cache.wrap(bare.bind_tools([LOOKUP, OTHER_TOOL])).invoke(OPENING)
+    result = ToolMessage("Found.", tool_call_id=reply.tool_calls[0]["id"])
+    cache.wrap(bare.bind_tools([OTHER_TOOL, LOOKUP])).invoke([*OPENING, reply, result])
     sent = fake.requests[-1].raw.decode()
     assert sent.index('"other"') > sent.index('"lookup"', sent.index('"tools"'))
     assert fake.requests[-1].read_tokens >= 5900 - route.slack
@@ -188,11 +190,13 @@ def test_a_refused_marker_is_left_out_from_then_on(route, fake, cache, warnings)
     if not route.marks:
         pytest.skip("it is sent no marker")
     model = cache.wrap(route.model(fake))
+    converse(model, 6, list(OPENING))  # Qwen is sent markers once they are seen to pay
+    fake.clock.advance(600)
     model.invoke(OPENING)
-    sent = json.dumps(fake.requests[0].body)
+    sent = json.dumps(fake.requests[-1].body)
     [name] = [n for n in ("cache_control", "prompt_cache_breakpoint", "cachePoint") if n in sent]
     fake.fail(Fault(refuses=name))
     list(model.stream(OPENING))
     model.invoke(OPENING)
-    assert [request.status for request in fake.requests] == [200, 400, 200, 200]
+    assert [request.status for request in fake.requests[6:]] == [200, 400, 200, 200]
     assert any(name in warning for warning in warnings())

@@ -57,8 +57,11 @@ def test_deepseek_can_take_over_a_tool_loop_while_thinking(fake, cache):
 
 def test_qwens_markers_roll_along_tool_results_and_beat_its_implicit_cache(fake, cache):
     implicit = FakeProvider()
-    loop(implicit.chat_model("qwen:qwen3-max"), 20)
-    loop(cache.wrap(fake.chat_model("qwen:qwen3-max")), 20)
+    for provider, wrap in (implicit, lambda model: model), (fake, cache.wrap):
+        for _ in range(4):
+            loop(wrap(provider.chat_model("qwen:qwen3-max")), 20)
+            provider.clock.advance(600)
+    assert markers([request.body for request in fake.requests[:20]]) == {}, "it starts as stock"
     last = fake.requests[-1].body["messages"][-1]
     assert (last["role"], last["content"][0]["cache_control"]) == ("tool", {"type": "ephemeral"})
     assert fake.input_units < 0.85 * implicit.input_units
@@ -88,8 +91,11 @@ def test_qwen_4_reads_at_one_price_so_only_a_longer_life_takes_a_marker(fake, ca
 def test_newer_qwens_get_one_marker_a_message_and_one_for_all_system_messages(fake, cache):
     blocks = [{"type": "text", "text": text(1500, n)} for n in range(3)]
     model = fake.chat_model("openai:qwen3.5-plus", base_url=DASHSCOPE)
+    for _ in range(2):  # markers are sent once they are seen to pay
+        converse(cache.wrap(model), 6, [SYSTEM, SystemMessage(blocks), HumanMessage(blocks)])
+        fake.clock.advance(600)
     cache.wrap(model).invoke([SYSTEM, SystemMessage(blocks), HumanMessage(blocks)])
-    sent = set(markers(fake.requests[0].body))
+    sent = set(markers(fake.requests[-1].body))
     assert {"messages.1.content.2"} <= sent <= {"messages.1.content.2", "messages.2.content.2"}
 
 
