@@ -24,9 +24,10 @@ _faults = WarnOnce()
 
 
 def _on_fault(error: Exception) -> None:
-    try:
+    """Log a fault once, and free the calls that wait for this one. It never raises."""
+    with suppress(Exception):
         _faults.fault("handling a call", error)
-    finally:
+    with suppress(Exception):
         release_all()
 
 
@@ -39,8 +40,7 @@ def guard_call(original: Function, ours: Ours) -> Function:
         except Exception as error:
             if FOR_CALLER in vars(error):
                 raise
-            with suppress(Exception):
-                _on_fault(error)
+            _on_fault(error)
         return kept[-1] if kept else original(*args, **kwargs)
 
     return guarded
@@ -55,8 +55,7 @@ def guard_async_call(original: Function, ours: Ours) -> Function:
         except Exception as error:
             if FOR_CALLER in vars(error):
                 raise
-            with suppress(Exception):
-                _on_fault(error)
+            _on_fault(error)
         return kept[-1] if kept else await original(*args, **kwargs)
 
     return guarded
@@ -82,8 +81,7 @@ def guard_stream(original: Function, ours: Ours) -> Function:
         except Exception as error:
             if FOR_CALLER in vars(error):
                 raise
-            with suppress(Exception):
-                _on_fault(error)
+            _on_fault(error)
         yield from kept[-1].pending if kept else ()
         yield from kept[-1].stream if kept else original(*args, **kwargs)
 
@@ -108,8 +106,7 @@ def guard_async_stream(original: Function, ours: Ours) -> Function:
         except Exception as error:
             if FOR_CALLER in vars(error):
                 raise
-            with suppress(Exception):
-                _on_fault(error)
+            _on_fault(error)
         for chunk in kept[-1].pending if kept else ():
             yield chunk
         async with aclosing(kept[-1].stream if kept else original(*args, **kwargs)) as rest:
@@ -126,8 +123,7 @@ def guard_listener(listener: Function) -> Function:
         try:
             listener(*args, **kwargs)
         except Exception as error:
-            with suppress(Exception):
-                _on_fault(error)
+            _on_fault(error)
 
     return guarded
 
@@ -141,8 +137,7 @@ def guard_before(original: Function, ours: Function) -> Function:
             if (answer := ours(*args, **kwargs)) is not None:
                 return answer
         except Exception as error:
-            with suppress(Exception):
-                _on_fault(error)
+            _on_fault(error)
         return original(*args, **kwargs)
 
     return guarded
@@ -165,8 +160,7 @@ def guard_events(original: Function, listener: Function) -> Function:
             try:
                 listener(event, *args)
             except Exception as error:
-                with suppress(Exception):
-                    _on_fault(error)
+                _on_fault(error)
             yield event
 
     return guarded
@@ -179,8 +173,7 @@ def guard_async_events(original: Callable[[], Any], listener: Function) -> Funct
                 try:
                     listener(event)
                 except Exception as error:
-                    with suppress(Exception):
-                        _on_fault(error)
+                    _on_fault(error)
                 yield event
 
     return guarded
