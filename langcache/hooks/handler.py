@@ -128,8 +128,7 @@ class Handler(runs.BaseHandler):
         run.announce()
 
     def on_llm_end(self, response: LLMResult, *, run_id: UUID, **kwargs: Any) -> None:
-        run = runs.claim_unreached(run_id)
-        runs.end(run_id, self)
+        run = runs.end(run_id, self)
         if run is None or run.context.mode == "off":
             return
         message = getattr(response.generations[0][0], "message", None)

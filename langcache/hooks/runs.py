@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
+from operator import attrgetter
 from typing import Any
 
 from langchain_core.callbacks import BaseCallbackHandler
@@ -50,46 +51,66 @@ class Run:
         self._last = messages[-1].additional_kwargs if messages else None
 
     def announce(self) -> None:
+        """Leave this run where the model's method will find it, and forget those that ended."""
         self.handler.engine.fan_out.open_runs[self.run_id] = self
-        _RUNS.set((*[run for run in _RUNS.get() if run.run_id], self))
+        _RUNS.set((*filter(attrgetter("run_id"), _RUNS.get()), self))
 
     def covers(self, messages: Sequence[BaseMessage]) -> bool:
+        """Whether this run began with these very messages, and still waits for its model."""
         last = messages[-1].additional_kwargs if messages else None
         return self.open and len(messages) == self._length and last is self._last
 
 
 def claim(messages: Sequence[BaseMessage]) -> Run | None:
-    """The latest run with these very messages. It cannot be claimed again."""
-    runs = [run for run in _RUNS.get() if run.covers(messages)]
+    """Take the latest run with these very messages. It cannot be claimed again."""
+    runs: list[Run] = []  # one for each of its handlers
+    for run in reversed(_RUNS.get()):
+        if run.covers(messages):
+            run.claimed = True
+            if not runs or run.run_id == runs[-1].run_id:
+                run.open = False
+                runs.insert(0, run)
     if not runs:
         return None
-    latest = runs[-1]
-    for run in runs:
-        run.claimed, run.open = True, run.run_id != latest.run_id
-    runs = [run for run in runs if not run.open]
-    announced = [run.handler for run in runs]
-    dropped = [handler for handler in _inherited_handlers() if handler not in announced]
-    return _choose([Run(h, messages, latest.metadata, latest.run_id) for h in dropped] + runs)
+    return _choose(_dropped(runs, messages, runs[-1].metadata, runs[-1].run_id) + runs)
 
 
-def claim_unreached(run_id: object) -> Run | None:
-    """The run of that id, if no model's method has taken it."""
-    runs = [run for run in _RUNS.get() if run.run_id == run_id and not run.claimed]
-    for run in runs:
-        run.claimed = True
-    return _choose(runs)
+def end(run_id: object, handler: BaseHandler) -> Run | None:
+    """End a handler's run. If no model's method took it, return it, to the first that asks."""
+    handler.engine.fan_out.open_runs.pop(run_id, None)
+    unreached = []
+    for run in _RUNS.get():
+        if run.run_id != run_id:
+            continue
+        if not run.claimed:
+            run.claimed = True
+            unreached.append(run)
+        if run.handler is handler:
+            run.open, run.run_id = False, None
+    return _choose(unreached) if unreached else None
 
 
 def inherited(messages: Sequence[BaseMessage]) -> Run | None:
-    """A call that passes callbacks of its own drops those of the run around it, and so ours."""
+    """Make a run for a call that no handler announced, if the run around it has one of ours."""
     metadata = (var_child_runnable_config.get() or {}).get("metadata") or {}
-    return _choose([Run(handler, messages, metadata) for handler in _inherited_handlers()])
+    return _choose(_dropped([], messages, metadata, None))
 
 
-def _inherited_handlers() -> list[BaseHandler]:
-    config = var_child_runnable_config.get() or {}
-    handlers = getattr(config.get("callbacks"), "inheritable_handlers", ())
-    return [each for each in handlers if isinstance(each, BaseHandler)]
+def _dropped(
+    announced: list[Run],
+    messages: Sequence[BaseMessage],
+    metadata: Mapping[str, Any],
+    run_id: object,
+) -> list[Run]:
+    """Make a run for each outer handler that a call lost by passing callbacks of its own."""
+    if (config := var_child_runnable_config.get()) is None:
+        return []
+    present = list(map(attrgetter("handler"), announced))
+    return [
+        Run(handler, messages, metadata, run_id)
+        for handler in getattr(config.get("callbacks"), "inheritable_handlers", ())
+        if isinstance(handler, BaseHandler) and handler not in present
+    ]
 
 
 def _choose(runs: list[Run]) -> Run | None:
@@ -114,10 +135,3 @@ def shared(engine: Engine, context: CallContext, runs: Sequence[Run]) -> CallCon
             )
             ledgers.append(ledger)
     return replace(context, origin=origin)
-
-
-def end(run_id: object, handler: BaseHandler) -> None:
-    handler.engine.fan_out.open_runs.pop(run_id, None)
-    for run in _RUNS.get():
-        if run.run_id == run_id and run.handler is handler:
-            run.open, run.run_id = False, None
