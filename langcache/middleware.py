@@ -1,10 +1,7 @@
 """The handler as agent middleware."""
 
-import inspect
-import traceback
 from collections.abc import Awaitable, Callable, Sequence
 from functools import cache, wraps
-from itertools import islice
 from operator import call
 from typing import Any
 
@@ -16,8 +13,7 @@ from langcache.hooks.graphs import with_handlers
 from langcache.hooks.guard import guard_before, guard_listener
 from langcache.hooks.handler import AMBIENT, Handler
 from langcache.hooks.scopes import around_async_call, around_call
-
-_CREATE_AGENT = "langchain.agents.factory", "create_agent"
+from langcache.hooks.stack import agent_being_created
 
 
 class LangCacheMiddleware(AgentMiddleware[Any, Any, Any]):
@@ -62,14 +58,10 @@ def _attach_when_compiled() -> None:
 
 @guard_listener
 def _attach(graph: Any) -> None:
-    stack = traceback.walk_stack(inspect.currentframe())
-    for frame, _ in islice(stack, 8):  # tracers may wrap `compile` too
-        if (frame.f_globals.get("__name__"), frame.f_code.co_name) == _CREATE_AGENT:
-            listed = frame.f_locals["middleware"]
-            if ours := [m._handler.plain for m in listed if isinstance(m, LangCacheMiddleware)]:
-                graph.config = with_handlers(graph, ours).config
-                # With `wrap_tool_call`, an agent whose caller runs its tools would get a tool node.
-                if tools := frame.f_locals.get("tool_node"):
-                    tools.func = around_call(tools.func, AMBIENT, ours[-1].ambient)
-                    tools.afunc = around_async_call(tools.afunc, AMBIENT, ours[-1].ambient)
-            return
+    listed, tools = agent_being_created()
+    if ours := [each._handler.plain for each in listed if isinstance(each, LangCacheMiddleware)]:
+        graph.config = with_handlers(graph, ours).config
+        # With `wrap_tool_call`, an agent whose caller runs its tools would get a tool node.
+        if tools:
+            tools.func = around_call(tools.func, AMBIENT, ours[-1].ambient)
+            tools.afunc = around_async_call(tools.afunc, AMBIENT, ours[-1].ambient)

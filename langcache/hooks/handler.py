@@ -16,9 +16,9 @@ from msgspec.structs import replace
 from langcache import collector
 from langcache.engine.engine import Engine
 from langcache.engine.stages import Stage
-from langcache.hooks import model_patches, runs
+from langcache.hooks import model_patches, runs, stack
 from langcache.hooks.guard import or_else
-from langcache.hooks.origin import context_of, note_caller, with_thread
+from langcache.hooks.origin import context_of, note_caller
 from langcache.hooks.pipeline import book_unreached
 from langcache.hooks.tracing import trace_for
 from langcache.ledger.booking import new_call
@@ -111,10 +111,12 @@ class Handler(runs.BaseHandler):
         **kwargs: Any,
     ) -> None:
         structured = "ls_structured_output_format" in (kwargs.get("options") or ())
-        run = runs.Run(
-            self, messages[0], with_thread(metadata or {}), run_id, structured=structured
-        )
-        if run.context.mode != "off" and (trace := trace_for(run_id, run.context.kind)):
+        metadata = metadata or {}
+        if "thread_id" not in metadata and (thread := stack.configured_thread()) is not None:
+            metadata = metadata | {"thread_id": thread}
+        run = runs.Run(self, messages[0], metadata, run_id, structured=structured)
+        handlers = stack.handlers_of_run() if run.context.mode != "off" else ()
+        if len(handlers) > 1 and (trace := trace_for(handlers, run_id, run.context.kind)):
             origin = run.context.origin._replace(observers=(trace.add,))
             run.context = replace(run.context, origin=origin)
         run.model_class = serialized.get("id", ["?"])[-1]

@@ -6,7 +6,7 @@ cannot add up usage that holds a float.
 """
 
 import inspect
-import sys
+from collections.abc import Sequence
 from typing import Any
 from uuid import UUID
 
@@ -87,16 +87,10 @@ class _Metadata(dict[str, Any]):
         super().__setitem__(key, value | self.get(key, {}) if key == USAGE else value)
 
 
-def trace_for(run_id: UUID, kind: str) -> Trace | None:
-    """From within a callback. LangChain tells no handler of the others, so the stack must."""
-    frame = sys._getframe(2)
-    for _ in range(4):
-        if frame.f_code.co_name == "on_chat_model_start":  # the callback manager's
-            others = getattr(frame.f_locals.get("self"), "handlers", ())
-            handlers = [each for each in others if _wants_runs(each)]
-            return Trace(handlers, run_id, kind) if handlers else None
-        frame = frame.f_back or frame
-    return None
+def trace_for(handlers: Sequence[BaseCallbackHandler], run_id: UUID, kind: str) -> Trace | None:
+    """Make the trace of a run that has these handlers, if any of them wants one."""
+    wanting = list(filter(_wants_runs, handlers))
+    return Trace(wanting, run_id, kind) if wanting else None
 
 
 def _wants_runs(handler: BaseCallbackHandler) -> bool:
