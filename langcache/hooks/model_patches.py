@@ -10,7 +10,7 @@ from langchain_core.messages import BaseMessage
 
 from langcache.engine.stages import ModelCall
 from langcache.hooks import guard, runs
-from langcache.hooks.pipeline import Intercepted, Pipeline, own_handler
+from langcache.hooks.pipeline import OWN_HANDLER, Intercepted, Pipeline
 from langcache.hooks.sdk_patches.active import ACTIVE
 from langcache.providers.model_classes import integration_of
 from langcache.records.replies import binds_to_our_changes
@@ -60,7 +60,7 @@ def _shim(
     **kwargs: Any,
 ) -> Coroutine[Any, Any, Any] | None:
     """Start a model's call down the pipeline: compact, route, send."""
-    run, outer, own = runs.claim(messages), ACTIVE.get(), own_handler(model)
+    run, outer, own = runs.claim(messages), ACTIVE.get(), vars(model).get(OWN_HANDLER)
     if outer and not own and (outer.sender is None or run is None):
         outer.reach(model)  # a call of `super()`, or of a model that the outer one delegates to
         return None

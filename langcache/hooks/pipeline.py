@@ -15,7 +15,6 @@ from langcache.engine.io import IO
 from langcache.engine.preparation import quote_request
 from langcache.engine.stages import ModelCall, Response, Stage, for_caller, has_tokens
 from langcache.hooks import sdk_patches
-from langcache.hooks.runs import BaseHandler
 from langcache.hooks.sdk_patches.active import ACTIVE, ActiveCall
 from langcache.ledger.booking import new_call, reported_usage
 from langcache.ledger.records import Call
@@ -33,6 +32,8 @@ METHODS = {
     (False, True): "_astream",
 }
 """By whether the caller blocks, and whether it streams."""
+OWN_HANDLER = "langcache_handler"
+"""The field in which a model that is made of stages holds their handler."""
 
 
 class Intercepted(NamedTuple):
@@ -82,13 +83,9 @@ class Pipeline(NamedTuple):
         return Pipeline(self.engine, self.stages, self.engine.blocking)
 
 
-def own_handler(model: BaseChatModel) -> BaseHandler | None:
-    """That of a model which is itself made of stages, as a fallback is."""
-    return vars(model).get("langcache_handler")
-
-
 def own_stages(model: BaseChatModel) -> tuple[Stage, ...]:
-    return handler.stages if (handler := own_handler(model)) else ()
+    """Find the stages that a model is itself made of, as a fallback is."""
+    return handler.stages if (handler := vars(model).get(OWN_HANDLER)) else ()
 
 
 def unbound(runnable: object) -> tuple[BaseChatModel, dict[str, Any]] | None:
@@ -112,7 +109,7 @@ def as_accepted(
     if context.mode != "optimize":
         return messages, arguments
     if not integration.takes_stream_flag:
-        arguments = without(dict(arguments), "stream")
+        arguments = without(arguments, "stream")
     accepted = integration.native | integration.carried
     return strip_messages(messages, accepted), strip_arguments(arguments, accepted)
 
@@ -144,47 +141,27 @@ class _Invocation:
     def __init__(self, pipeline: Pipeline, call: ModelCall) -> None:
         self._engine, self._io, self._call = pipeline.engine, pipeline.io, call
         self._intercepted = pipeline.intercepted
-        self.active = ActiveCall(pipeline.engine, call.context, call.model, call.messages)
+        self._active = ActiveCall(pipeline.engine, call.context, call.model, call.messages)
         self._response = Response()
         self._usage: UsageMetadata | None = None
+        """LangChain's own counts, for a call whose request we never see."""
         self._began = self._io.clock.now()
 
     async def start(self) -> Response:
-        call, io, response, active = self._call, self._io, self._response, self.active
-        model, messages, arguments = call.model, call.messages, call.arguments
-        own = self._intercepted
-        if own and not (call.context.kind == own.kind and model is own.model):
-            own = None
-        if own and call.streams == own.streams:
-            method, streams = own.method, own.streams
-        else:
-            options = {**arguments, "stream": True} if call.streams else arguments
-            streams = model._should_stream(async_api=not io.blocking, **options)
-            if not streams and getattr(model, "streaming", False):  # it would ask for one anyway
-                model = model.model_copy(update={"streaming": False})
-            method = getattr(model, METHODS[io.blocking, streams])
-            arguments = {name: value for name, value in arguments.items() if name != "stream"}
-        if not own and model.rate_limiter:  # for its own call, LangChain has seen to that
-            await io.call(model.rate_limiter.acquire, model.rate_limiter.aacquire)
-        if integration := active.reach(model):
-            messages, arguments = as_accepted(call.context, integration, messages, arguments)
+        """Call the model, and return once its whole answer or its first chunk has come."""
+        call, response, outer = self._call, self._response, self._intercepted
+        is_callers = outer is not None and outer.kind == call.context.kind  # not, say, a summary
+        method, streams = await self._bound_method(outer if is_callers else None)
+        # The guard can only use an answer to the caller's call, in the form that was asked for.
+        kept = outer.kept if outer and is_callers and outer.streams == streams else []
         response.on_end(self._end)
-        keep = self._keeper(streams)
         if streams:
-            response.stream, response.pull = method(messages, **arguments), self._pull
-            keep(response)
+            response.stream, response.pull = method(), self._pull
+            kept.append(response)
             await response.read()
         else:
-            try:
-                response.result = await self._step(partial(method, messages, **arguments))
-            except BaseException as error:
-                response.end(error)
-                raise
-            keep(response.result)
-            for generation in response.result.generations[:1]:
-                self._count(generation)
-            response.end(None)
-        if (sender := active.sender) and (plan := sender.outgoing.plan):
+            await self._generate(method, kept)
+        if (sender := self._active.sender) and (plan := sender.outgoing.plan):
             response.quote = plan.quote
             if sender.outgoing.withholds_thinking:
                 response.on_output(withhold_thinking)
@@ -192,46 +169,82 @@ class _Invocation:
                 response.stamp(records)
         return response
 
-    def _keeper(self, streams: bool) -> Callable[[object], None]:
-        """What hands the answer to the guard. It is no function of ours, so it cannot fail."""
-        own = self._intercepted
-        is_wanted = own and own.streams == streams and own.kind == self._call.context.kind
-        return (own.kept if own and is_wanted else []).append
+    async def _bound_method(self, outer: Intercepted | None) -> tuple[Callable[[], Any], bool]:
+        """Bind the call to the model's method that suits it. Also says whether that streams."""
+        call, io = self._call, self._io
+        model, messages, arguments = call.model, call.messages, call.arguments
+        is_intercepted = outer is not None and model is outer.model
+        if outer and is_intercepted and call.streams == outer.streams:
+            method, streams = outer.method, outer.streams
+        else:
+            options = {**arguments, "stream": True} if call.streams else arguments
+            streams = model._should_stream(async_api=not io.blocking, **options)
+            if not streams and getattr(model, "streaming", False):  # it would ask for one anyway
+                model = model.model_copy(update={"streaming": False})
+            method = getattr(model, METHODS[io.blocking, streams])
+            arguments = without(arguments, "stream")
+        if model.rate_limiter and not is_intercepted:  # LangChain has waited for its own call
+            await io.call(model.rate_limiter.acquire, model.rate_limiter.aacquire)
+        if integration := self._active.reach(model):
+            messages, arguments = as_accepted(call.context, integration, messages, arguments)
+        return partial(method, messages, **arguments), streams
 
-    async def _step(self, step: Callable[[], Any]) -> Any:
-        """Run the model's own code. Its errors are the caller's."""
-        token = ACTIVE.set(self.active)
+    async def _generate(self, method: Callable[[], Any], kept: list[Any]) -> None:
+        response, token = self._response, ACTIVE.set(self._active)
         try:
-            return step() if self._io.blocking else await step()
-        except Exception as error:
-            if self._intercepted:  # an attempt that failed is no answer
-                self._intercepted.kept.clear()
-            if (sender := self.active.sender) and sender.note:
-                error.add_note(sender.note)
-            for_caller(error)
+            try:
+                response.result = method() if self._io.blocking else await method()
+            finally:
+                ACTIVE.reset(token)
+        except BaseException as error:
+            self._hand_to_caller(error)
+            response.end(error)
             raise
-        finally:
-            ACTIVE.reset(token)
+        kept.append(response.result)
+        if self._active.sender is None and response.result.generations:
+            self._count(response.result.generations[0])
+        response.end(None)
 
     async def _pull(self) -> ChatGenerationChunk | None:
-        response, active = self._response, self.active
-        step = partial(next if self._io.blocking else anext, response.stream, None)
-        while (chunk := await self._step(step)) is not None:
-            response.pending.append(chunk)
-            self._count(chunk)
-            if active.sender is None or active.sender.shows_chunk(has_tokens(chunk)):
-                break
-            response.pending.pop()
-        received: ChatGenerationChunk | None = chunk
-        return received
+        """Receive the next chunk that the caller is to see."""
+        active, pending = self._active, self._response.pending
+        stream: Any = self._response.stream
+        chunk: ChatGenerationChunk | None
+        while True:
+            token = ACTIVE.set(active)
+            try:
+                chunk = next(stream, None) if self._io.blocking else await anext(stream, None)
+            except Exception as error:
+                self._hand_to_caller(error)
+                raise
+            finally:
+                ACTIVE.reset(token)
+            if chunk is None:
+                return None
+            pending.append(chunk)  # first, so that the guard has it after a fault of ours
+            if active.sender is None:
+                self._count(chunk)
+            elif not active.sender.shows_chunk(has_tokens(chunk)):
+                pending.pop()
+                continue
+            return chunk
+
+    def _hand_to_caller(self, error: BaseException) -> None:
+        """Mark an error of the model's own code as one that the guard must let through."""
+        if not isinstance(error, Exception):
+            return
+        if self._intercepted:  # an attempt that failed is no answer
+            self._intercepted.kept.clear()
+        if (sender := self._active.sender) and sender.note:
+            error.add_note(sender.note)
+        for_caller(error)
 
     def _count(self, generation: ChatGeneration) -> None:
-        usage = self.active.sender is None and getattr(generation.message, "usage_metadata", None)
-        if usage:
+        if usage := getattr(generation.message, "usage_metadata", None):
             self._usage = add_usage(self._usage, usage)
 
     def _end(self, error: BaseException | None) -> None:
-        call, response, sender = self._call, self._response, self.active.sender
+        call, response, sender = self._call, self._response, self._active.sender
         if sender:
             sender.finish(error)
             response.calls, response.after = sender.calls, sender.after

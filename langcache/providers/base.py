@@ -306,8 +306,12 @@ class Dialect(ABC):
         )
 
 
-def without(mapping: Json, *keys: str) -> Json:
-    return {key: value for key, value in mapping.items() if key not in keys}
+def without(mapping: Mapping[str, Any], *keys: str) -> Json:
+    """Copy a mapping, leaving out these keys."""
+    copy = dict(mapping)
+    for key in keys:
+        copy.pop(key, None)
+    return copy
 
 
 def with_betas(fields: Json, *betas: str) -> Json:

@@ -27,4 +27,4 @@ def with_limit(
         name = field.alias
     if "beta_use_converse_api" in vars(model):  # ChatBedrock's own limit outranks a call's
         model = copy_of(model, **{name: limit})
-    return model, without(dict(arguments), *NAMES) | {name: limit}
+    return model, without(arguments, *NAMES) | {name: limit}

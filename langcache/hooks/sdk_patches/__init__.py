@@ -33,6 +33,5 @@ def build_request(
 ) -> SdkRequest | None:
     """The request that the model would send, made by code that has no way to send it."""
     module = import_module(f"{__name__}.{integration.module}")
-    arguments = without(dict(arguments), "stream")
-    request: SdkRequest | None = module.build_request(model, messages, arguments)
+    request: SdkRequest | None = module.build_request(model, messages, without(arguments, "stream"))
     return request
