@@ -6,6 +6,8 @@ from contextvars import ContextVar
 from functools import partial, wraps
 from typing import Any, NamedTuple
 
+from msgspec import Struct
+
 from langcache.engine.engine import Engine
 from langcache.engine.io import IO
 from langcache.engine.requests import SdkRequest
@@ -19,15 +21,17 @@ from langcache.providers.model_classes import Integration, integration_of
 from langcache.records.replies import binds_to_our_changes
 
 
-class ActiveCall:
+class ActiveCall(Struct, eq=False):
     """A call of a model's method, for the patch inside its SDK to find."""
 
-    def __init__(self, engine: Engine, context: CallContext, model: Any, messages: Any) -> None:
-        self.engine, self.context, self.model, self.messages = engine, context, model, messages
-        self.sender: Sender | None = None
-        """That of its latest request."""
-        self.listening = False
-        """Whether the SDK's patch is to take the next request."""
+    engine: Engine
+    context: CallContext
+    model: Any
+    messages: Any
+    sender: Sender | None = None
+    """That of its latest request."""
+    listening: bool = False
+    """Whether the SDK's patch is to take the next request."""
 
     def reach(self, model: Any) -> Integration | None:
         """Take `model` for the one that sends, if its SDK can be patched."""
@@ -58,7 +62,7 @@ class PendingSend(NamedTuple):
     """A model's request at an SDK's send method."""
 
     request: SdkRequest
-    transmit: Callable[[Send, Json | None, IO], Coroutine[Any, Any, Any]]
+    transmit: Callable[[Send, IO, Json | None], Coroutine[Any, Any, Any]]
     """Given the method, it sends a body in the request's place, or with `None` the request."""
     recover: Callable[[Exception], Any] | None = None
     """Where the method returns an error's response instead of raising: that response, or `None`."""
@@ -95,19 +99,17 @@ def feed(event: object) -> None:
         active.sender.feed(event)
 
 
-def keeping(original: Function, blocking: bool, kept: list[Any]) -> Send:
-    """The SDK's function as a coroutine. Its result goes to the guard, and its errors through."""
-
-    async def send(*args: Any, **kwargs: Any) -> Any:
-        kept.clear()
-        try:
-            kept.append(original(*args, **kwargs) if blocking else await original(*args, **kwargs))
-        except Exception as error:
-            for_caller(error)
-            raise
-        return kept[-1]
-
-    return send
+async def call_sdk(
+    original: Function, blocking: bool, kept: list[Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    """Call the SDK's own function. Its result goes to the guard, and its errors to the caller."""
+    kept.clear()
+    try:
+        kept.append(original(*args, **kwargs) if blocking else await original(*args, **kwargs))
+    except Exception as error:
+        for_caller(error)
+        raise
+    return kept[-1]
 
 
 def _intercept(
@@ -129,7 +131,7 @@ def _intercept(
 async def _exchange(
     active: ActiveCall, exchange: PendingSend, original: Function, io: IO, kept: list[Any]
 ) -> Any:
-    send = keeping(original, io.blocking, kept)
+    send = partial(call_sdk, original, io.blocking, kept)
     if active.sender:  # an integration may send more than once
         active.sender.finish(None)
     active.sender = Sender(
@@ -137,7 +139,7 @@ async def _exchange(
     )
     active.listening = False  # the method may be patched on a base class too
     try:
-        return await active.sender.send(lambda body: exchange.transmit(send, body, io))
+        return await active.sender.send(partial(exchange.transmit, send, io))
     except Exception as error:
         if exchange.recover and (response := exchange.recover(error)) is not None:
             return response

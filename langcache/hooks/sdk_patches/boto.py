@@ -176,7 +176,7 @@ def _read(
     if api != "converse" and "anthropic_version" not in body:  # another maker's format
         return None
 
-    async def transmit(send: Send, body: Json | None, io: IO) -> Any:
+    async def transmit(send: Send, io: IO, body: Json | None) -> Any:
         _limit(request_context, active.context.max_retries, active.timeout)
         sent = request if body is None else request | {"body": msgspec.json.encode(body)}
         http, parsed = await send(client, operation, sent, request_context)

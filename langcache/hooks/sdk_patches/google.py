@@ -81,7 +81,7 @@ def _read(
     api = _api(original, client, http_request)
     amend = partial(_amended, active, http_request, http_options)
 
-    async def transmit(send: Send, body: Json | None, io: IO) -> Any:
+    async def transmit(send: Send, io: IO, body: Json | None) -> Any:
         sender = active.sender
         assert sender
         use = use_of(sender, body)

@@ -48,7 +48,7 @@ def install(sdk: str) -> None:
         if args:
             return None
 
-        async def transmit(send: Send, body: Json | None, io: IO) -> Any:
+        async def transmit(send: Send, io: IO, body: Json | None) -> Any:
             limits = active.context.max_retries, active.timeout
             response = await send(chat, **_amended(call, body, *limits))
             if response.is_error:

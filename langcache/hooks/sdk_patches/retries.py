@@ -11,7 +11,7 @@ from typing import Any
 
 from langcache.engine.sender import Sender
 from langcache.hooks.guard import guard_async_call, guard_call
-from langcache.hooks.sdk_patches.active import ACTIVE, keeping
+from langcache.hooks.sdk_patches.active import ACTIVE, call_sdk
 
 Proceed = Callable[[], Awaitable[Any]]
 
@@ -29,7 +29,7 @@ def watch(owner: object, name: str, watcher: Callable[..., Coroutine[Any, Any, A
 
     def offer(blocking: bool, kept: list[Any], /, *args: Any, **kwargs: Any) -> Any:
         if (active := ACTIVE.get()) and active.sender and not active.listening:
-            proceed = partial(keeping(original, blocking, kept), *args, **kwargs)
+            proceed = partial(call_sdk, original, blocking, kept, *args, **kwargs)
             return watcher(active.sender, proceed, *args, **kwargs)
         return None
 

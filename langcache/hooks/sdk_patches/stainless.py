@@ -9,11 +9,11 @@ from langcache.engine.io import IO, on_event_loop
 from langcache.engine.requests import Resend, SdkRequest
 from langcache.hooks.guard import guard_before
 from langcache.hooks.sdk_patches.active import (
+    ACTIVE,
     ActiveCall,
     PendingSend,
     Send,
     expected,
-    feed,
     patch_send,
 )
 from langcache.hooks.sdk_patches.common import (
@@ -63,7 +63,8 @@ def renew(sdk: str) -> None:
 
 
 def _see_data(client: Any, data: Any, *args: Any, **kwargs: Any) -> None:
-    feed(data)
+    if (active := ACTIVE.get()) and active.sender:
+        active.sender.feed(data)
 
 
 def build_request(model: Any, messages: Any, arguments: Json) -> SdkRequest:
@@ -99,8 +100,10 @@ def _read(
         given = {} if isinstance(options.headers, absent) else options.headers
         body = with_session(body, {**client.default_headers, **given})
 
-    async def transmit(send: Send, body: Json | None, io: IO) -> Any:
-        amended = _with_betas(client, _amended(active, options, body), _has_betas(options))
+    async def transmit(send: Send, io: IO, body: Json | None) -> Any:
+        amended = _amended(active, options, body)
+        if body and BETAS in body and not _has_betas(options):
+            amended = _with_betas_in_header(client, amended)
         return await send(client, cast_to, amended, **kwargs)
 
     resender = partial(_resender, client, options, absent)
@@ -137,13 +140,12 @@ def _amended(active: ActiveCall, options: Any, body: Json | None) -> Any:
 
 
 def _has_betas(options: Any) -> bool:
+    """Whether the caller put betas in the body, where ours must then go too."""
     return BETAS in options.json_data or BETAS in (options.extra_json or ())
 
 
-def _with_betas(client: Any, options: Any, in_body: bool) -> Any:
-    """Move our betas into the header, beside the caller's, unless the caller's are in the body."""
-    if in_body or BETAS not in options.json_data:
-        return options
+def _with_betas_in_header(client: Any, options: Any) -> Any:
+    """Move our betas from the body into the header, beside the caller's."""
     headers, theirs = dict(options.headers or {}), ""
     for name, value in [*client.default_headers.items(), *headers.items()]:
         if name.lower() == BETA_HEADER:
@@ -167,7 +169,9 @@ def _resender(client: Any, options: Any, absent: Any, model: Any) -> Resend:
 
     def resend(sender: Any, body: Json) -> Any:
         again = template.model_copy(update={"json_data": body})
-        return sender.request(object, _with_betas(sender, again, in_body))
+        if BETAS in body and not in_body:
+            again = _with_betas_in_header(sender, again)
+        return sender.request(object, again)
 
     if not asyncio.iscoroutinefunction(client.request):
         return partial(resend, client)
