@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import cache, partial
 from importlib import import_module
 from io import BytesIO
-from typing import Any
+from typing import Any, NoReturn, cast
 from urllib.parse import unquote
 
 import msgspec
@@ -79,64 +79,51 @@ async def _book_retry(
 
 
 def build_request(model: Any, messages: Any, arguments: Json) -> SdkRequest | None:
+    """Build the request that a Bedrock model would send, or `None` for another maker's format."""
     if getattr(model, "beta_use_converse_api", False):
         model = model._as_converse
-    client = model.client
-    if hasattr(model, "_converse_params"):
-        parameters = _converse_parameters(model, messages, arguments)
+    client, parameters = model.client, _parameters(model, messages, arguments)
+    if "body" in parameters:
+        api, body = "bedrock-messages", decode_body(parameters["body"])
+    else:
         operation = client.meta.service_model.operation_model("Converse")
-        body = client._serializer.serialize_to_request(parameters, operation)["body"]
-        return _request("converse", client, model, parameters["modelId"], msgspec.json.decode(body))
-    if model._get_provider() != "anthropic":
+        serialized = client._serializer.serialize_to_request(parameters, operation)
+        api, body = "converse", decode_body(serialized["body"])
+    if not _is_understood(api, body):
         return None
-    body = _invoke_model_body(model, messages, arguments)
-    return _request("bedrock-messages", client, model, model.model_id, body)
+    return _request(api, client, model, parameters["modelId"], body)
 
 
-def _converse_parameters(model: Any, messages: Any, arguments: Json) -> Json:
-    """These classes build a request inside the method that sends it, so its steps are repeated."""
-    aws = import_module("langchain_aws.chat_models.bedrock_converse")
-    known = {
-        "model_id": model._get_base_model(),
-        "provider": model.provider,
-        "mid_conversation_system_messages": getattr(model, "_mid_conversation_system_messages", 0),
-    }
-    taken = known.keys() & inspect.signature(aws._messages_to_bedrock).parameters
-    turns, system = aws._messages_to_bedrock(messages, model.system, **{k: known[k] for k in taken})
-    if model.guard_last_turn_only:
-        model._apply_guard_last_turn_only(turns)
-    fields = arguments.pop("additional_model_request_fields", None) or {}
-    if effort := arguments.pop("reasoning_effort", None):
-        fields = {**(model._reasoning_effort_fields(effort) or {}), **fields}
-    aws._apply_response_format(arguments)
-    marker = arguments.pop("cache_control", None)
-    options = aws._snake_to_camel_keys(
-        without(arguments, "disable_streaming"),
-        excluded_keys={"inputSchema", "properties", "thinking"},
-    )
-    parameters = model._converse_params(additionalModelRequestFields=fields, **options)
-    model._apply_cache_points(marker, system, turns, parameters)
-    if "toolConfig" not in parameters and aws._has_tool_use_or_result_blocks(turns):
-        turns = aws._convert_tool_blocks_to_text(turns)
-    return {"messages": turns, "system": system, **parameters}
+class _Built(BaseException):
+    """Carries a request's parameters out of the model, which would log any `Exception`."""
 
 
-def _invoke_model_body(model: Any, messages: Any, arguments: Json) -> Any:
-    aws = import_module("langchain_aws.chat_models.bedrock")
-    system, turns = aws.ChatPromptAdapter.format_messages("anthropic", messages)
-    aws._apply_cache_control_to_messages(arguments.pop("cache_control", None), turns)
-    if stop := arguments.pop("stop", None):
-        arguments["stop_sequences"] = stop
-    options = {**(model.model_kwargs or {}), **arguments}
-    return import_module("langchain_aws.llms.bedrock").LLMInputOutputAdapter.prepare_input(
-        provider="anthropic",
-        model_kwargs=options,
-        system=system or None,
-        messages=turns,
-        tools=options.get("tools"),
-        max_tokens=model.max_tokens,
-        temperature=model.temperature,
-    )
+class _OfflineClient:
+    """Stands in for a model's client, and has no way to send."""
+
+    def converse(self, **parameters: Any) -> NoReturn:
+        raise _Built(parameters)
+
+    invoke_model = converse
+
+
+def _parameters(model: Any, messages: Any, arguments: Json) -> Any:
+    """Run the method that both builds and sends a request, on a copy that has no real client.
+
+    It is langchain-aws's own, without wrappers, since a subclass's might send in some other way.
+    """
+    own = next(c for c in type(model).__mro__ if c.__module__.startswith("langchain_aws.chat_"))
+    offline = model.model_copy(update={"client": _OfflineClient(), "streaming": False})
+    try:
+        inspect.unwrap(cast(Any, own)._generate)(offline, messages, **arguments)
+    except _Built as built:
+        return built.args[0]
+    raise AssertionError("The model answered without its client.")
+
+
+def _is_understood(api: str, body: Json) -> bool:
+    """InvokeModel takes each maker's own format, and we know only Claude's."""
+    return api == "converse" or "anthropic_version" in body
 
 
 def _request(api: str, client: Any, model: Any, name: str, body: Json) -> SdkRequest:
@@ -173,7 +160,7 @@ def _read(
         return None
     api, plain = OPERATIONS[operation.name]
     body = decode_body(request["body"])
-    if api != "converse" and "anthropic_version" not in body:  # another maker's format
+    if not _is_understood(api, body):
         return None
 
     async def transmit(send: Send, io: IO, body: Json | None) -> Any:
