@@ -280,8 +280,10 @@ class Dialect(ABC):
 
     def answered_by(self, model: str | None) -> str | None:
         """Take in the model that a reply names. Returns it if the request's name hid it."""
-        model = model and _DATE.sub("", model)
-        if not model or model == _DATE.sub("", self.model) or not self.stands_for(model):
+        if not model or model == self.model:
+            return None
+        model = _DATE.sub("", model)
+        if model == _DATE.sub("", self.model) or not self.stands_for(model):
             return None
         self.successor = self.for_model(model) if self.for_model else None
         return model

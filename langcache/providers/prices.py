@@ -130,11 +130,11 @@ class Prices:
             spent += count * (rates.write(lifetime) - rates.write(ttl))
             written -= count
         uncached, rest = tokens * rates.input, output * rates.output
-        if any(unit.endswith("_tokens") for unit in usage.extras):
+        left_out = [*_tier_price(provider, model, at // PRICE_PERIOD_S, context)[1]]
+        if usage.extras:
             input_extra, other_extra = _media(provider, model, usage, at)
             spent, uncached = max(0.0, spent + input_extra), max(0.0, uncached + input_extra)
             rest = max(0.0, rest + other_extra)
-        left_out = [*_tier_price(provider, model, at // PRICE_PERIOD_S, context)[1]]
         for unit, count in usage.extras.items():
             if not unit.endswith("_tokens"):
                 fee = _fee(provider, model, unit, at)
@@ -320,6 +320,8 @@ def _media(provider: str, model: str, usage: Usage, at: float) -> tuple[float, f
         return float(cost.input_price), float(cost.total_price - cost.input_price)
 
     media = {unit: count for unit, count in usage.extras.items() if unit.endswith("_tokens")}
+    if not media:
+        return 0.0, 0.0
     try:
         (input_with, rest_with), (input_without, rest_without) = price(**media), price()
     except (LookupError, ValueError):  # priced only by the user, or counts that do not add up
