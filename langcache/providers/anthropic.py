@@ -1,7 +1,7 @@
 """Claude's Messages API: https://platform.claude.com/docs/en/build-with-claude/prompt-caching"""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar
 
 from langcache.planning.costs import Rates
@@ -11,6 +11,7 @@ from langcache.planning.remedies import DROP_OPTION
 from langcache.planning.rules import HOUR, TTL_NAMES, Rules
 from langcache.planning.usage import Usage
 from langcache.providers.base import (
+    MARKER_KEYS,
     MEDIA_TOKENS,
     CannotWarmError,
     Controls,
@@ -66,6 +67,7 @@ _BEDROCK_METRICS = {
     "cacheReadInputTokenCount": "cache_read_input_tokens",
     "cacheWriteInputTokenCount": "cache_creation_input_tokens",
 }
+_MARKERS = frozenset(MARKER_KEYS)
 _ALWAYS_MARKABLE = {
     *("image", "document", "search_result", "container_upload"),
     *("compaction", "tool_addition", "tool_removal"),
@@ -134,9 +136,9 @@ class Anthropic(Dialect):
             "messages": body["messages"],
         }
 
-    def parts(self, role: Role, item: Any) -> Iterator[Part]:
+    def parts(self, role: Role, item: Any) -> Iterable[Part]:
         if role == "tools":
-            yield Part(
+            tool = Part(
                 index=0,
                 kind="tool",
                 content=unmarked(item),
@@ -144,13 +146,13 @@ class Anthropic(Dialect):
                 markable=not item.get("defer_loading"),
                 marker=self.rules.offered(marker_ttl(item, MARKER, FIVE_MINUTES)),
             )
-            return
-        speaker = item["role"]
-        for index, block in enumerate(_blocks(item) or [{"type": "text", "text": ""}]):
-            clean, ttl = _stripped(block)
-            part = _part(index, speaker, clean)
+            return [tool]
+        speaker, parts = item["role"], []
+        for index, (block, ttl) in enumerate(_blocks(item["content"] or "")):
+            part = _part(index, speaker, block)
             part.marker, part.from_model = ttl and self.rules.offered(ttl), speaker == "assistant"
-            yield part
+            parts.append(part)
+        return parts
 
     def settings(self, body: Json, has_media: bool) -> Json:
         named = ("tool_choice", "thinking", "output_config", "speed")
@@ -161,8 +163,7 @@ class Anthropic(Dialect):
         if role == "tools":
             return edits[0].apply(unmarked(item), cache_control)[0] if edits else unmarked(item)
         content = []
-        for index, block in enumerate(_blocks(item)):
-            block = _stripped(block)[0]
+        for index, (block, _) in enumerate(_blocks(item["content"])):
             if (edit := edits.get(index)) is None:
                 content.append(block)
                 continue
@@ -209,12 +210,15 @@ class Anthropic(Dialect):
 
     def billed_extra(self, body: Json) -> str | None:
         """A token is too few to call a tool. But a paused turn resumes, and a container starts."""
-        kinds = {tool.get("type") or "" for tool in body.get("tools") or ()}
-        if body.get("container") or any(kind.startswith("code_execution") for kind in kinds):
+        if body.get("container"):
             return "container"
-        last = _blocks(body["messages"][-1])
-        if any(block.get("type") in ("server_tool_use", "mcp_tool_use") for block in last):
-            return "server tool"
+        for tool in body.get("tools") or ():
+            if (tool.get("type") or "").startswith("code_execution"):
+                return "container"
+        last = body["messages"][-1]["content"]
+        for block in () if isinstance(last, str) else last:
+            if block.get("type") in ("server_tool_use", "mcp_tool_use"):
+                return "server tool"
         return "guardrail" if "guardrail" in " ".join(body) else None
 
 
@@ -226,28 +230,31 @@ def _demands_output(body: Json) -> bool:
     )
 
 
-def _blocks(message: Json) -> list[Json]:
-    content = message["content"]
-    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+def _blocks(content: str | list[Any]) -> list[tuple[Any, int | None]]:
+    """List the blocks without their markers, each with the longest TTL that was on or in it."""
+    if isinstance(content, str):
+        return [({"type": "text", "text": content}, None)]
+    blocks: list[tuple[Any, int | None]] = []
+    for block in content:
+        ttl = None
+        if isinstance(block, dict):
+            if not _MARKERS.isdisjoint(block):
+                block, ttl = unmarked(block), marker_ttl(block, MARKER, FIVE_MINUTES)
+            for key in ("content", "source"):
+                if isinstance(block.get(key), (list, dict)):
+                    block, ttl = _without_inner_markers(block, key, ttl)
+        blocks.append((block, ttl))
+    return blocks
 
 
-def _stripped(block: Json) -> tuple[Json, int | None]:
-    """A block without markers, and the longest TTL on it or inside it, where none may stand."""
-    if (ttl := marker_ttl(block, MARKER, FIVE_MINUTES)) is not None:
-        block = unmarked(block)
-    for key in ("content", "source"):
-        inner = block.get(key)
-        if inner is None or not isinstance(inner, (list, dict)):
-            continue
-        nested = [
-            _stripped(each) if isinstance(each, dict) else (each, None)
-            for each in (inner if isinstance(inner, list) else [inner])
-        ]
-        if ttls := [found for _, found in nested if found is not None]:
-            clean = [each for each, _ in nested]
-            block = {**block, key: clean if isinstance(inner, list) else clean[0]}
-            ttl = max(ttl or 0, *ttls)
-    return block, ttl
+def _without_inner_markers(block: Json, key: str, ttl: int | None) -> tuple[Json, int | None]:
+    """No marker may stand inside a block, so one that does counts as the block's own."""
+    inner = block[key]
+    nested = _blocks(inner if isinstance(inner, list) else [inner])
+    if not (ttls := [found for _, found in nested if found is not None]):
+        return block, ttl
+    clean = [each for each, _ in nested]
+    return {**block, key: clean if isinstance(inner, list) else clean[0]}, max(ttl or 0, *ttls)
 
 
 def _part(index: int, speaker: str, block: Json) -> Part:

@@ -248,11 +248,13 @@ class Dialect(ABC):
 
     def can_keep_alive(self, body: Json) -> bool:
         """Whether any ping could hold this prompt in the cache. If not, never advise keep-alive."""
+        if self.rules.best_effort:
+            return False
         try:
-            self.ping(body)
+            self.ping(body)  # a shallow copy, and the only way in which a subclass says no
         except CannotWarmError:
             return False
-        return not self.rules.best_effort
+        return True
 
     def uncached_tokens(self, body: Json) -> int:
         """An estimate of the input that follows all of `split`'s items, and is never cached."""

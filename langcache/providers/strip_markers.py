@@ -16,10 +16,12 @@ _SIGNS = {
 }
 """The field, and its values, that tell each marker from a tool's data under the same name."""
 MARKERS = frozenset(_SIGNS)
+_ARGUMENTS = frozenset(name[:-1] for name in CONTROLS if name.endswith("="))
 _content = attrgetter("content")
 
 
 def strip_messages(messages: list[BaseMessage], native: frozenset[str]) -> list[BaseMessage]:
+    """Copy the messages that hold a marker which is not `native`, without it."""
     contents = list(map(_content, messages))
     if set(map(type, contents)) == {str}:
         return messages
@@ -34,8 +36,10 @@ def strip_messages(messages: list[BaseMessage], native: frozenset[str]) -> list[
 
 
 def strip_arguments(kwargs: Mapping[str, Any], native: frozenset[str]) -> Mapping[str, Any]:
-    names = [name for name in kwargs if f"{name}=" in CONTROLS and f"{name}=" not in native]
-    return without(dict(kwargs), *names) if names else kwargs
+    """Leave out the arguments that are cache controls, and not `native`."""
+    if _ARGUMENTS.isdisjoint(kwargs):
+        return kwargs
+    return without(kwargs, *(name for name in _ARGUMENTS if f"{name}=" not in native))
 
 
 def _unmarked(block: dict[str, Any], foreign: frozenset[str]) -> dict[str, Any] | None:
