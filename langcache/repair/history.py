@@ -42,12 +42,13 @@ def fitted(call: ModelCall, settings: Settings) -> ModelCall:
         return call
     if family == "deepseek":
         return _for_deepseek(call)
-    is_claude = family in _CLAUDES and "claude" in _name_of(call.model)
-    if is_claude and (unreadable := _unreadable_replies(call.messages, family)):
+    if family not in _CLAUDES or (family == "bedrock" and not _is_claude(call.model)):
+        return call
+    if (unreadable := _unreadable_replies(call.messages, family)) and _is_claude(call.model):
         change = "left out the reasoning and server tool blocks of another provider's replies"
         call = _noted(with_plain_replies(call, unreadable), change)
     # These classes move one run of system messages to the top, and raise at a second.
-    return with_system_in_place(call, spare=1) if is_claude or family == "anthropic" else call
+    return with_system_in_place(call, spare=1)
 
 
 def with_system_in_place(call: ModelCall, spare: int = 0) -> ModelCall:
@@ -55,7 +56,10 @@ def with_system_in_place(call: ModelCall, spare: int = 0) -> ModelCall:
 
     The first `spare` of them are left to the class if the history has no opening system message.
     """
-    family, messages = family_of(call.model), call.messages
+    messages = call.messages
+    if "system" not in map(_type, messages[1:]):
+        return call
+    family = family_of(call.model)
     if family not in (*_CLAUDES, "bedrock_converse", "google_genai"):
         return call
     # Converse takes none as the last message, so there one would change its form after a turn.
@@ -92,9 +96,9 @@ def _noted(call: ModelCall, change: str) -> ModelCall:
     return replace(call, context=replace(call.context, repaired=(*call.context.repaired, change)))
 
 
-def _name_of(model: BaseChatModel) -> str:
+def _is_claude(model: BaseChatModel) -> bool:
     fields = "model", "model_name", "model_id", "base_model_id"
-    return str([*map(vars(model).get, fields)])
+    return "claude" in str([*map(vars(model).get, fields)])
 
 
 def _for_deepseek(call: ModelCall) -> ModelCall:
