@@ -21,9 +21,9 @@ from weakref import WeakSet
 from langcache.clock import Clock
 from langcache.planning.rules import DAY
 from langcache.planning.tables import PRIVATE, Key, Update
-from langcache.state.bounded import Held
+from langcache.state.bounded import Bounded, Held
 from langcache.state.encoding import Change, decode, encode, name_of
-from langcache.state.store import Store, applied
+from langcache.state.store import Store
 from langcache.state.threads import DaemonPool
 
 logger = logging.getLogger("langcache")
@@ -129,7 +129,8 @@ class SharedStore(Store):
         self._readers.close()
         self._writer.close()
 
-    def _publish(self, update: Update, held: Held | None, changed: bool) -> None:
+    def _publish(self, update: Update, changed: bool) -> None:
+        held = self._tables[update.table].get(update.key)
         if update.change and update.table.lifetime > DAY:
             name = name_of(update.table, update.key)
             earlier = self._pending[name].updates[-MAX_UPDATES:] if name in self._pending else ()
@@ -188,7 +189,7 @@ class SharedStore(Store):
                 # What this process has written meanwhile is newer.
                 is_current = name not in unsent and self._tables[table].get(key) is old
                 if value and is_current and (held := decode(table, value)):
-                    self._tables[table].hold(key, held)
+                    self._tables[table].restore(table, key, held)
         return leads
 
     def _read_secret(self) -> bytes | None:
@@ -279,10 +280,14 @@ def _close_all() -> None:
         store.close()
 
 
-def _updated(held: Held | None, updates: Sequence[Update], now: float) -> Held | None:
+def _updated(held: Held, updates: Sequence[Update], now: float) -> Held | None:
+    """Apply this process's updates again, to the record as other workers have left it."""
+    table, key = updates[0].table, updates[0].key
+    scratch = Bounded(table.capacity)
+    scratch.restore(table, key, held)
     for update in updates:
-        held = applied(update, held, now)
-    return held
+        scratch.apply(update, now)
+    return scratch.get(key)
 
 
 def _lease_name(lease: bytes) -> str:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from langcache import forking
 from langcache.clock import Clock
 from langcache.planning.tables import PRIVATE, TEXTS, Key, Table, Update
-from langcache.state.bounded import Bounded, Held
+from langcache.state.bounded import Bounded
 from langcache.state.texts import Texts
 
 V = TypeVar("V")
@@ -68,15 +68,12 @@ class Store:
         now = self._now()
         with self._lock:
             for update in updates:
-                table, key = update.table, update.key
-                if table is TEXTS:
-                    self._commit_text(update)
+                if update.table is TEXTS:
+                    self.texts.apply(update)
                     continue
-                old = self._tables[table].get(key)
-                if changed := (held := applied(update, old, now)) is not old or not update.change:
-                    self._tables[table].hold(key, held)
-                if self.shared and not key.startswith(PRIVATE):
-                    self._publish(update, held, changed)
+                changed = self._tables[update.table].apply(update, now)
+                if self.shared and not update.key.startswith(PRIVATE):
+                    self._publish(update, changed)
 
     def release(self, lease: bytes) -> None:
         """Give up a lease early, without waiting."""
@@ -85,22 +82,5 @@ class Store:
         """Forget all text, send what is pending, and let go of connections."""
         self.texts.clear()
 
-    def _commit_text(self, update: Update) -> None:
-        key, text = update.key, update.record
-        if update.change and (text := update.change(old := self.texts.get(key))) is old:
-            return
-        self.texts.drop(key) if text is None else self.texts.put(key, text, update.weight)
-
-    def _publish(self, update: Update, held: Held | None, changed: bool) -> None:
+    def _publish(self, update: Update, changed: bool) -> None:
         """Pass a change on to other workers, without waiting."""
-
-
-def applied(update: Update, held: Held | None, now: float) -> Held | None:
-    """What is held after an update: the same object, if its function changed nothing."""
-    record = update.record
-    if update.change:
-        old = held[0] if held and held[1] > now else None
-        if (record := update.change(old)) is old:
-            return held
-    expires = now + (update.lifetime or update.table.lifetime)
-    return None if record is None else (record, expires, update.weight)

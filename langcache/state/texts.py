@@ -6,7 +6,7 @@ from typing import Any
 
 from langcache import forking
 from langcache.clock import Clock, Timer, schedule
-from langcache.planning.tables import TEXTS
+from langcache.planning.tables import TEXTS, Update
 from langcache.state.bounded import Bounded
 
 SWEEP_S = 600
@@ -35,13 +35,18 @@ class Texts:
             self._held.move_to_end(key)
             return held[0]
 
-    def put(self, key: object, value: object, size: int) -> None:
-        if size > self._max_bytes:
+    def apply(self, update: Update) -> None:
+        """Carry out an update of `TEXTS`. A value that would push out all others is not kept."""
+        if update.weight > self._max_bytes:
             return
         with self._lock:
-            self._held.hold(key, (value, self._clock.now() + TEXTS.lifetime, size))
-            if self._sweep is None:
+            self._held.apply(update, self._clock.now())
+            if self._sweep is None and self._held:
                 self._schedule_sweep()
+
+    def put(self, key: object, value: object, size: int) -> None:
+        """Hold a value of about `size` bytes."""
+        self.apply(TEXTS.put(key, value, weight=size))
 
     def setdefault(self, key: object, value: object, size: int) -> Any:
         """The value that is held already, or else this one, which is held from now on."""
@@ -51,8 +56,8 @@ class Texts:
             return self.get(key)
 
     def drop(self, key: object) -> None:
-        with self._lock:
-            self._held.hold(key, None)
+        """Forget a value."""
+        self.apply(TEXTS.drop(key))
 
     def clear(self) -> None:
         with self._lock:
@@ -72,7 +77,7 @@ class Texts:
             now = self._clock.now()
             for key, (_, expires, _) in list(self._held.items()):
                 if expires <= now:
-                    self._held.hold(key, None)
+                    self.drop(key)
             self._sweep = None
             if self._held:
                 self._schedule_sweep()
