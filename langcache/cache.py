@@ -122,12 +122,8 @@ class LangCache:
         clock = clock or own_clock
         if not isinstance(clock, Clock):
             raise TypeError("clock must have the methods now, sleep, asleep and call_at.")
-        if not (on_call is None or callable(on_call)) or inspect.iscoroutinefunction(on_call):
-            raise TypeError("on_call must be a function that takes a Call, and not async.")
-        if not (on_request is None or callable(on_request)) or inspect.iscoroutinefunction(
-            on_request
-        ):
-            raise TypeError("on_request must be a function that takes a dict, and not async.")
+        _check_listener("on_call", on_call, "a Call")
+        _check_listener("on_request", on_request, "a dict")
         labels = check_labels(labels)
         notices, price_list = WarnOnce(), Prices(prices)
         sinks: dict[str, Sink] = {
@@ -330,3 +326,8 @@ def _amount(name: str, value: float) -> float:
     if type(value) not in (int, float) or not 0 <= value < math.inf:
         raise ValueError(f"{name} must be a number, 0 or more, not {value!r}.")
     return value
+
+
+def _check_listener(name: str, listener: object, takes: str) -> None:
+    if not (listener is None or callable(listener)) or inspect.iscoroutinefunction(listener):
+        raise TypeError(f"{name} must be a function that takes {takes}, and not async.")

@@ -44,9 +44,13 @@ class Demand(NamedTuple):
     def is_quick(self, now: float) -> bool:
         return now - self.last < IMPLICIT_S
 
+    def repeats(self, now: float) -> Repeats:
+        """Choose the counts that a request at this time belongs to."""
+        return self.quick if self.is_quick(now) else self.late
+
     def repeated(self, now: float, read: int, from_object: bool) -> "Demand":
         quick = self.is_quick(now)
-        seen, observed, missed = self.quick if quick else self.late
+        seen, observed, missed = self.repeats(now)
         if self.tokens and not from_object and not (quick and self.from_object):
             observed, missed = observed + 1, missed + max(0.0, 1 - read / self.tokens)
         repeats = Repeats(seen + 1, observed, missed)
@@ -109,7 +113,7 @@ def worth_storing(demand: Demand, now: float, stored: int, rates: Rates, storage
 
     A prefix is expected to come as many times more as it has come so far, this time included.
     """
-    repeats = demand.quick if demand.is_quick(now) else demand.late
+    repeats = demand.repeats(now)
     gap = max(demand.gap, now - demand.last)
     hold = hold_time(demand, now, rates, storage)
     if not repeats.missed or gap >= hold:
@@ -129,6 +133,6 @@ def forgone(so_far: float, stored: int, demand: Demand, now: float) -> float:
 
     Going back costs one miss of the object's size, so it pays once this is larger than that.
     """
-    repeats = demand.quick if demand.is_quick(now) else demand.late
+    repeats = demand.repeats(now)
     hit_share = 1 - repeats.missed / repeats.observed if repeats.observed else 0.0
     return max(0.0, so_far + hit_share * demand.tokens - stored)

@@ -91,10 +91,8 @@ class CacheObjects:
 
     def _review(self, key: bytes, stored: StoredObject) -> None:
         now = self._clock.now()
-        if (
-            self.held.get(key) is not stored
-            or (ttl := round(stored.wanted_until - now)) <= 2 * MARGIN_S
-        ):
+        ttl = round(stored.wanted_until - now)
+        if self.held.get(key) is not stored or ttl <= 2 * MARGIN_S:
             return self.release(key, stored)
         try:
             stored.content.extend(ttl)

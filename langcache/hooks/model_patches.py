@@ -61,8 +61,9 @@ def _shim(
 ) -> Coroutine[Any, Any, Any] | None:
     """Start a model's call down the pipeline: compact, route, send."""
     run, outer, own = runs.claim(messages), ACTIVE.get(), vars(model).get(OWN_HANDLER)
+    # A call of `super()`, or of a model that the outer one delegates to, is not a call of its own.
     if outer and not own and (outer.sender is None or run is None):
-        outer.reach(model)  # a call of `super()`, or of a model that the outer one delegates to
+        outer.reach(model)
         return None
     run = run or runs.inherited(messages) or (runs.Run(own, messages, {}) if own else None)
     if run is None:

@@ -92,6 +92,11 @@ def always_thinks(model: str) -> bool:
     return not OPTIONAL_THINKING.search(model)
 
 
+def is_budgeted(thinking: object) -> bool:
+    """Whether a `thinking` setting is the older kind, which gives a budget of tokens."""
+    return isinstance(thinking, dict) and thinking.get("type") == "enabled"
+
+
 def dropping_thinking(fields: Json) -> Json | None:
     """Add Claude's drop option to the fields that hold `thinking`, if that setting takes it."""
     thinking = fields.get("thinking") or {"type": "adaptive"}
@@ -203,7 +208,7 @@ class Anthropic(Dialect):
         return MessagesReply(self)
 
     def warming(self, body: Json) -> Json:
-        if (body.get("thinking") or {}).get("type") == "enabled":
+        if is_budgeted(body.get("thinking")):
             raise CannotWarmError("a thinking budget must be less than the output limit")
         limit = 1 if _demands_output(body) else self.warming_output
         return without(body, "stream", "diagnostics") | {"max_tokens": limit}

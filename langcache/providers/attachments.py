@@ -30,19 +30,27 @@ class Attachment(NamedTuple):
 
 
 def attachment_in(block: Json) -> Attachment | None:
+    """Read the attachment in a content block. `None` for text, even text sent as a document."""
     kind = block.get("type")
     if kind is None:
-        for field in _CONVERSE:
-            if isinstance(inner := block.get(field), dict) and "source" in inner:
-                is_text = isinstance(inner["source"], dict) and "text" in inner["source"]
-                return None if is_text else Attachment(field, block, False, inner.get("name"))
+        return _from_converse(block)
     if kind == "media":  # Gemini's
         return Attachment("file", block, False)
     if kind == "image_generation_call" and block.get("result"):  # OpenAI's
         mime_type = f"image/{block.get('output_format') or 'png'}"
-        block, kind = {"type": "image", "base64": block["result"], "mime_type": mime_type}, "image"
-    if not isinstance(kind, str) or kind not in _TYPES:
-        return None
+        return _standardised({"type": "image", "base64": block["result"], "mime_type": mime_type})
+    return _standardised(block) if isinstance(kind, str) and kind in _TYPES else None
+
+
+def _from_converse(block: Json) -> Attachment | None:
+    for field in _CONVERSE:
+        if isinstance(inner := block.get(field), dict) and "source" in inner:
+            is_text = isinstance(inner["source"], dict) and "text" in inner["source"]
+            return None if is_text else Attachment(field, block, False, inner.get("name"))
+    return None
+
+
+def _standardised(block: Json) -> Attachment | None:
     source = block.get("source")
     if "text" in block or (isinstance(source, dict) and source.get("type") in ("text", "content")):
         return None

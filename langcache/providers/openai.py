@@ -91,9 +91,8 @@ class OpenAIChat(Chat):
         return TTL_SECONDS.get((body.get(OPTIONS) or {}).get("ttl", ""))
 
     def join(self, body: Json, items: Items, controls: Controls) -> Written:
-        if (
-            OPTIONS in body and not self.passes_markers
-        ):  # perhaps meant for another model, or for the other API
+        # The caller's options may be meant for another model, or for the other API.
+        if OPTIONS in body and not self.passes_markers:
             options = {k: v for k, v in (body[OPTIONS] or {}).items() if k in self.option_names}
             if self.request_ttl(body) not in self.rules.ttls:
                 options.pop("ttl", None)

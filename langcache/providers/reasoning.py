@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from xxhash import xxh3_128_digest
 
 from langcache.planning.hashing import encode
+from langcache.providers.anthropic import is_budgeted
 from langcache.providers.base import Json, without
 
 SKIP_SIGNATURE = "skip_thought_signature_validator"
@@ -107,5 +108,4 @@ def _without_budget(fields: Json) -> Json:
     """With a thinking budget, Claude refuses a tool turn that is under way and has no thinking."""
     if inner := fields.get("additionalModelRequestFields"):
         return fields | {"additionalModelRequestFields": _without_budget(inner)}
-    is_budgeted = (fields.get("thinking") or {}).get("type") == "enabled"
-    return without(fields, "thinking") if is_budgeted else fields
+    return without(fields, "thinking") if is_budgeted(fields.get("thinking")) else fields

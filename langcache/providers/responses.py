@@ -19,6 +19,7 @@ _FEES = {
     "image_generation_call": "generated_images",
 }
 _FREE_ACTIONS = ("open_page", "find_in_page")
+_UNFINISHED = ("in_progress", "queued", "failed", "cancelled")
 
 
 class Responses(Chat):
@@ -95,12 +96,7 @@ class ResponsesReply(ChatReply):
         self.counts = response.get("usage") or self.counts
         self.model = response.get("model") or self.model
         self.tier = response.get("service_tier") or self.tier
-        self.finished = response.get("status") not in (
-            "in_progress",
-            "queued",
-            "failed",
-            "cancelled",
-        )
+        self.finished = response.get("status") not in _UNFINISHED
         self.miss_reason = (response.get("prompt_cache_diagnostics") or {}).get("reason")
         self._output = output = response.get("output") or ()
         calls = (item["name"] for item in output if item.get("type") == "function_call")

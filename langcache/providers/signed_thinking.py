@@ -8,6 +8,7 @@ from langchain_core.messages import BaseMessage
 from langchain_core.outputs import ChatGeneration
 
 from langcache.providers import dialect_for
+from langcache.providers.anthropic import is_budgeted
 from langcache.providers.base import Endpoint, without
 from langcache.providers.reply_formats import THINKING
 
@@ -29,14 +30,18 @@ def binds_thinking(model: str) -> bool:
 
 def requires_thinking(model: object, arguments: Mapping[str, Any]) -> bool:
     """A thinking budget requires a tool turn's thinking. Models that bind it take no budget."""
-    thinking = arguments.get("thinking") or getattr(model, "thinking", None)
-    return isinstance(thinking, dict) and thinking.get("type") == "enabled"
+    return is_budgeted(arguments.get("thinking") or getattr(model, "thinking", None))
+
+
+def without_thinking_blocks(content: str | list[Any]) -> str | list[Any]:
+    """Leave the thinking out of a message's content."""
+    if isinstance(content, str):
+        return content
+    return [b for b in content if isinstance(b, str) or b.get("type") not in THINKING]
 
 
 def without_thinking(reply: BaseMessage) -> BaseMessage:
-    content, extras = reply.content, reply.additional_kwargs
-    if not isinstance(content, str):
-        content = [b for b in content if isinstance(b, str) or b.get("type") not in THINKING]
+    content, extras = without_thinking_blocks(reply.content), reply.additional_kwargs
     if len(content) == len(reply.content) and "reasoning_details" not in extras:
         return reply
     if not _may_be_claude(author(reply)):
@@ -48,9 +53,7 @@ def without_thinking(reply: BaseMessage) -> BaseMessage:
 def withhold_thinking(generation: ChatGeneration) -> None:
     """Take the thinking out of a reply, or out of one chunk of it, keeping its content's type."""
     message = generation.message
-    content = message.content
-    if not isinstance(content, str):
-        content = [b for b in content if isinstance(b, str) or b.get("type") not in THINKING]
+    content = without_thinking_blocks(message.content)
     extras = without(message.additional_kwargs, "reasoning_details", "reasoning_content")
     generation.message = message.model_copy(
         update={"content": content, "additional_kwargs": extras}

@@ -17,11 +17,12 @@ from msgspec.structs import replace
 from langcache.engine.requests import profile_of
 from langcache.engine.stages import ModelCall
 from langcache.planning.context import Settings
+from langcache.providers.anthropic import is_budgeted
 from langcache.providers.base import Json, without
 from langcache.providers.call_ids import CallIds
 from langcache.providers.copies import copy_of
 from langcache.providers.model_classes import FAMILIES, family_of
-from langcache.providers.reply_formats import THINKING
+from langcache.providers.signed_thinking import without_thinking_blocks
 from langcache.records.replies import REPLIES
 from langcache.repair.system_messages import as_user_text, misplaced_runs
 
@@ -168,8 +169,7 @@ def _neutral(reply: AIMessage, ids: list[str], family: str | None) -> AIMessage:
     same_ids = [call["id"] for call in _calls(reply)] == ids
     its = reply.response_metadata.get("model_provider")
     if its == family == "anthropic" and same_ids and isinstance(reply.content, list):
-        kept = [b for b in reply.content if isinstance(b, str) or b.get("type") not in THINKING]
-        return reply.model_copy(update={"content": kept})
+        return reply.model_copy(update={"content": without_thinking_blocks(reply.content)})
     # A call whose arguments did not parse has a result too, which must not be left an orphan.
     calls = [
         {
@@ -190,15 +190,11 @@ def without_budgeted_thinking(
     """Turn off Claude's thinking budget in a tool turn that lacks the thinking which it demands."""
     if any(message.type not in (*REPLIES, "tool") for message in messages[max(foreign) :]):
         return model, arguments
-
-    def budgeted(thinking: object) -> bool:
-        return isinstance(thinking, dict) and thinking.get("type") == "enabled"
-
-    changes: Json = {"thinking": None} if budgeted(getattr(model, "thinking", None)) else {}
+    changes: Json = {"thinking": None} if is_budgeted(getattr(model, "thinking", None)) else {}
     for field in "additional_model_request_fields", "model_kwargs":
-        if budgeted((fields := getattr(model, field, None) or {}).get("thinking")):
+        if is_budgeted((fields := getattr(model, field, None) or {}).get("thinking")):
             changes[field] = without(fields, "thinking")
-    if budgeted(arguments.get("thinking")):
+    if is_budgeted(arguments.get("thinking")):
         arguments = without(arguments, "thinking")
     return copy_of(model, **changes) if changes else model, arguments
 
