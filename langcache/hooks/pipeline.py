@@ -209,7 +209,6 @@ class _Invocation:
         """Receive the next chunk that the caller is to see."""
         active, pending = self._active, self._response.pending
         stream: Any = self._response.stream
-        chunk: ChatGenerationChunk | None
         while True:
             token = ACTIVE.set(active)
             try:
@@ -227,7 +226,7 @@ class _Invocation:
             elif not active.sender.shows_chunk(has_tokens(chunk)):
                 pending.pop()
                 continue
-            return chunk
+            return chunk  # type: ignore[no-any-return]
 
     def _hand_to_caller(self, error: BaseException) -> None:
         """Mark an error of the model's own code as one that the guard must let through."""

@@ -51,7 +51,6 @@ class AzureGPT(OnAzure, openai.OpenAIChat):
 class AzureGPTResponses(AzureGPT, openai.OpenAIResponses):
     """A GPT model on Azure, in the Responses format."""
 
-    apis: ClassVar[tuple[str, ...]] = ("responses",)
     prewarms = False
 
 

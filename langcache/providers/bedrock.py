@@ -65,7 +65,6 @@ class BedrockGPT(OnBedrock, openai.OpenAIChat):
 class BedrockGPTResponses(BedrockGPT, openai.OpenAIResponses):
     """A GPT model on Bedrock, in the Responses format."""
 
-    apis: ClassVar[tuple[str, ...]] = ("responses",)
     ttls = (openai.HALF_HOUR,)
     prewarms = False
 

@@ -47,7 +47,6 @@ class DeepSeek(Chat):
 class DeepSeekResponses(DeepSeek, Responses):
     """DeepSeek's automatic cache, in the Responses format."""
 
-    apis: ClassVar[tuple[str, ...]] = ("responses",)
     setting_names = Responses.setting_names
 
 

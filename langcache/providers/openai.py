@@ -128,7 +128,6 @@ class OpenAIChat(Chat):
 class OpenAIResponses(OpenAIChat, Responses):
     """OpenAI's cache, in the Responses format."""
 
-    apis: ClassVar[tuple[str, ...]] = ("responses",)
     setting_names = (*Responses.setting_names, "service_tier", KEY)
     ttls: tuple[int, ...] = (HALF_HOUR, TWELVE_HOURS)
     option_names = ("mode", "ttl", "prewarm", "comparison_response_id")
