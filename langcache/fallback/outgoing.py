@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from langcache.engine.stages import ModelCall
 from langcache.fallback.routes import ANSWER_TOOL, FallbackRoute, target_for
 from langcache.providers.base import without
-from langcache.providers.model_classes import integration_of
+from langcache.providers.model_classes import model_class_of
 from langcache.providers.output_limits import NAMES, limit_of, with_limit
 from langcache.providers.strip_markers import strip_arguments, strip_messages
 from langcache.repair import history
@@ -25,8 +25,8 @@ def outgoing_call(
     if tool := arguments.pop(ANSWER_TOOL, None):
         metadata = {**metadata, ANSWER_TOOL: tool}
     if route.position:  # the caller's own cache controls and model name were meant for the primary
-        integration = integration_of(model.__class__)
-        native = integration.native if integration else frozenset()
+        model_class = model_class_of(model.__class__)
+        native = model_class.native if model_class else frozenset()
         messages = strip_messages(messages, native)
         arguments = route.target.arguments | without(
             dict(strip_arguments(arguments, native)), "model"

@@ -13,8 +13,7 @@ from langcache import forking
 from langcache.clock import schedule
 from langcache.engine.engine import Engine
 from langcache.engine.sender import Sender
-from langcache.gemini_objects import policy as storage
-from langcache.gemini_objects import requests as gemini_objects
+from langcache.gemini_objects import policy, requests
 from langcache.ledger.booking import charge, new_call
 from langcache.ledger.ledger import Sink
 from langcache.ledger.records import Call
@@ -37,7 +36,7 @@ REFUSALS = Table("refused object", bool, capacity=1024, lifetime=HOUR)
 class StoredObject:
     """An object that this process pays for."""
 
-    content: gemini_objects.CachedContent
+    content: requests.CachedContent
     tokens: int
     owner: object
     """The chat model, which closes its client when it is collected."""
@@ -78,7 +77,7 @@ class CacheObjects:
             if exists:
                 stored.content.delete()
         except Exception as error:
-            if not gemini_objects.is_gone(error):
+            if not requests.is_gone(error):
                 until = stored.expires
                 message = "Could not delete the Gemini cache object %s. It expires within an hour."
                 self._notices.warn(name, message, name)
@@ -118,13 +117,13 @@ class ObjectUse:
         self._engine, self._dialect, request = sender.engine, sender.dialect, sender.request
         self._now, self._rate = self._engine.clock.now(), storage_rate(request.model) or 0.0
         self._account = PRIVATE + self._engine.digest((request.url + request.account).encode())
-        self._prefixes = gemini_objects.prefixes_of(
+        self._prefixes = requests.prefixes_of(
             body, [self._account.hex(), sender.context.origin.tenant]
         )
         self._keys, found = self._prefixes.keys, self._prefixes.longest_seen(self._engine.store)
         self._seen: int | None
         self._stored: StoredObject | None
-        self._seen, self._demand = found or (None, storage.Demand(0, self._now))
+        self._seen, self._demand = found or (None, policy.Demand(0, self._now))
         self._rates = self._engine.prices.rates(
             self._dialect.price_list, request.model, self._demand.tokens, self._now
         )
@@ -143,10 +142,10 @@ class ObjectUse:
             and key not in self._objects.held
             and len(self._objects.held) < MAX_OBJECTS
             and not any(self._engine.store.get(REFUSALS, k) for k in (self._account, *self._keys))
-            and storage.worth_storing(self._demand, self._now, held, self._rates, self._rate)
+            and policy.worth_storing(self._demand, self._now, held, self._rates, self._rate)
         )
 
-    def create(self, api: gemini_objects.Api) -> None:
+    def create(self, api: requests.Api) -> None:
         assert self._seen is not None
         objects, engine, key = self._objects, self._engine, self._keys[self._seen]
         if objects.creating.setdefault(key, self) is not self:
@@ -155,7 +154,7 @@ class ObjectUse:
             if key not in objects.held:
                 self._create(api, key, self._seen)
         except Exception as error:
-            refused = key if gemini_objects.refuses_content(error) else self._account
+            refused = key if requests.refuses_content(error) else self._account
             engine.store.commit([REFUSALS.put(refused, True)])
             self._book_failure("storage", error)
             message = "Could not create a cache object for %s (%s). The next try is in an hour."
@@ -172,7 +171,7 @@ class ObjectUse:
 
     def lost(self, error: Exception) -> bool:
         """Whether the object has expired, so that the whole prompt must be sent."""
-        if self._stored is None or not gemini_objects.is_gone(error):
+        if self._stored is None or not requests.is_gone(error):
             return False
         self._objects.release(self._keys[self._count], self._stored, exists=False)
         self._stored = None
@@ -183,18 +182,18 @@ class ObjectUse:
         if self._learned or usage is None or usage.several_passes:
             return
         self._learned, store, stored, now = True, self._engine.store, self._stored, self._now
-        store.commit(storage.learn(self._prefixes, self._seen, store, usage, now, bool(stored)))
+        store.commit(policy.learn(self._prefixes, self._seen, store, usage, now, bool(stored)))
         if stored and self._seen is not None:
-            stored.forgone = storage.forgone(stored.forgone, stored.tokens, self._demand, now)
+            stored.forgone = policy.forgone(stored.forgone, stored.tokens, self._demand, now)
             for key in self._keys if stored.forgone > stored.tokens else ():
                 if each := self._objects.held.get(key):  # a shorter one would do worse
                     each.wanted_until = 0.0
                     self._objects.review(key, each, self._engine.clock.now() + MARGIN_S)
 
-    def _create(self, api: gemini_objects.Api, key: bytes, count: int) -> None:
+    def _create(self, api: requests.Api, key: bytes, count: int) -> None:
         engine, objects, ttl = self._engine, self._objects, round(self._hold_time())
         now, record = engine.clock.now(), self._record("storage")
-        content = gemini_objects.create(api, self._sender.request.url, self._body, count, ttl)
+        content = requests.create(api, self._sender.request.url, self._body, count, ttl)
         tokens = content.tokens or self._demand.tokens
         objects.held[key] = self._stored = StoredObject(
             content=content,
@@ -212,13 +211,13 @@ class ObjectUse:
         call = replace(record, reason="stored a prefix that the implicit cache misses")
         engine.ledger.price(call, Usage(tokens, read=0, written=tokens), self._dialect.price_list)
         engine.ledger.add(call, self._stored.observers)
-        engine.store.commit([storage.DEMANDS.put(key, self._demand._replace(tokens=tokens))])
+        engine.store.commit([policy.DEMANDS.put(key, self._demand._replace(tokens=tokens))])
         if objects.closed:
             objects.close()
 
     def _hold_time(self) -> float:
         assert self._rates
-        return storage.hold_time(self._demand, self._now, self._rates, self._rate)
+        return policy.hold_time(self._demand, self._now, self._rates, self._rate)
 
     def _record(self, kind: CallKind) -> Call:
         context = CallContext(origin=self._sender.context.origin, kind=kind)
@@ -236,11 +235,7 @@ _by_engine: WeakKeyDictionary[Engine, CacheObjects] = WeakKeyDictionary()
 def use_of(sender: Sender, body: Json | None) -> ObjectUse | None:
     """`None` unless objects are allowed, the request is ours to change and its model has them."""
     engine = sender.engine
-    if (
-        body
-        and engine.settings.gemini_cache_objects
-        and gemini_objects.has_objects(sender.request.model)
-    ):
+    if body and engine.settings.gemini_cache_objects and requests.has_objects(sender.request.model):
         objects = _by_engine.get(engine) or _by_engine.setdefault(engine, CacheObjects(engine))
         return None if objects.closed else ObjectUse(objects, sender, body)
     return None

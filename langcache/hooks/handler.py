@@ -119,7 +119,7 @@ class Handler(runs.BaseHandler):
         if len(handlers) > 1 and (trace := trace_for(handlers, run_id, run.context.kind)):
             origin = run.context.origin._replace(observers=(trace.add,))
             run.context = replace(run.context, origin=origin)
-        run.model_class = serialized.get("id", ["?"])[-1]
+        run.class_name = serialized.get("id", ["?"])[-1]
         seen = str(serialized.get("id")), len(self.stages)
         if seen not in self._patched and (
             self.stages or run.context.mode != "off" or binds_to_our_changes(messages[0])
@@ -138,9 +138,9 @@ class Handler(runs.BaseHandler):
         if counts and counts.get("total_cost") == 0:
             return  # LangChain's own response cache answered
         provider = run.metadata.get("ls_provider") or "unknown"
-        model = run.metadata.get("ls_model_name") or run.model_class
+        model = run.metadata.get("ls_model_name") or run.class_name
         call = new_call(run.context, provider, model, run.at)
-        book_unreached(run.handler.engine, run.context, call, counts, run.model_class)
+        book_unreached(run.handler.engine, run.context, call, counts, run.class_name)
 
     def on_llm_error(self, error: BaseException, *, run_id: UUID, **kwargs: Any) -> None:
         runs.end(run_id, self)

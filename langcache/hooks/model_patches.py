@@ -12,7 +12,7 @@ from langcache.engine.stages import ModelCall
 from langcache.hooks import guard, runs
 from langcache.hooks.pipeline import OWN_HANDLER, Intercepted, Pipeline
 from langcache.hooks.sdk_patches.active import ACTIVE
-from langcache.providers.model_classes import integration_of
+from langcache.providers.model_classes import model_class_of
 from langcache.records.replies import binds_to_our_changes
 
 _GUARDS = {
@@ -26,7 +26,7 @@ _GUARDS = {
 def install(*, every_class: bool = False) -> None:
     """Patch the supported classes that have been imported, or for a stage's sake all of them."""
     for cls in subclasses(BaseChatModel):
-        if every_class or integration_of(cls):
+        if every_class or model_class_of(cls):
             patch(cls)
 
 

@@ -20,7 +20,7 @@ from langcache.ledger.booking import new_call, reported_usage
 from langcache.ledger.records import Call
 from langcache.planning.context import CallContext, CallKind, Quote
 from langcache.providers.base import CannotWarmError, without
-from langcache.providers.model_classes import Integration, integration_of
+from langcache.providers.model_classes import ModelClass, model_class_of
 from langcache.providers.signed_thinking import withhold_thinking
 from langcache.providers.strip_markers import strip_arguments, strip_messages
 from langcache.repair.history import fitted
@@ -64,13 +64,13 @@ class Pipeline(NamedTuple):
     async def quote(self, call: ModelCall) -> Quote | None:
         if stages := self.stages or own_stages(call.model):
             return await stages[0].quote(call, self._replace(stages=stages[1:]))
-        integration = integration_of(type(call.model))
-        if integration is None or call.context.mode == "off":
+        model_class = model_class_of(type(call.model))
+        if model_class is None or call.context.mode == "off":
             return None
         call = fitted(call, self.engine.settings)
-        messages, arguments = as_accepted(call.context, integration, call.messages, call.arguments)
+        messages, arguments = as_accepted(call.context, model_class, call.messages, call.arguments)
         try:
-            request = sdk_patches.build_request(integration, call.model, messages, arguments)
+            request = sdk_patches.build_request(model_class, call.model, messages, arguments)
             if request is None:
                 return None
             return await quote_request(self.engine, request, call, self.io)
@@ -101,16 +101,16 @@ def unbound(runnable: object) -> tuple[BaseChatModel, dict[str, Any]] | None:
 
 def as_accepted(
     context: CallContext,
-    integration: Integration,
+    model_class: ModelClass,
     messages: Any,
     arguments: Mapping[str, Any],
 ) -> tuple[Any, Mapping[str, Any]]:
-    """Without other providers' markers and arguments, which this integration would choke on."""
+    """Without other providers' markers and arguments, which this model class would choke on."""
     if context.mode != "optimize":
         return messages, arguments
-    if not integration.takes_stream_flag:
+    if not model_class.takes_stream_flag:
         arguments = without(arguments, "stream")
-    accepted = integration.native | integration.carried
+    accepted = model_class.native | model_class.carried
     return strip_messages(messages, accepted), strip_arguments(arguments, accepted)
 
 
@@ -119,15 +119,15 @@ def book_unreached(
     context: CallContext,
     call: Call,
     counts: Mapping[str, Any] | None,
-    model_class: str,
+    class_name: str,
 ) -> None:
     """Book a call whose request never passed through our hands, by LangChain's own counts."""
     if call.error is None:
         engine.notices.warn(
-            model_class,
+            class_name,
             "langcache cannot reach the requests of %s: it is not a supported class, or a private "
             "method has moved. Its calls go out unchanged, and are priced where they report usage.",
-            model_class,
+            class_name,
         )
     call.duration_s = engine.clock.now() - call.at
     if counts:
@@ -185,8 +185,8 @@ class _Invocation:
             arguments = without(arguments, "stream")
         if model.rate_limiter and not is_intercepted:  # LangChain has waited for its own call
             await io.call(model.rate_limiter.acquire, model.rate_limiter.aacquire)
-        if integration := self._active.reach(model):
-            messages, arguments = as_accepted(call.context, integration, messages, arguments)
+        if model_class := self._active.reach(model):
+            messages, arguments = as_accepted(call.context, model_class, messages, arguments)
         return partial(method, messages, **arguments), streams
 
     async def _generate(self, method: Callable[[], Any], kept: list[Any]) -> None:

@@ -42,7 +42,7 @@ class Run:
         self.handler, self.metadata, self.run_id = handler, metadata, run_id
         self.context = context_of(handler.engine, metadata, run_id, structured)
         self.at = handler.engine.clock.now()
-        self.model_class = ""
+        self.class_name = ""
         self.open = True
         self.claimed = False
         """A model's method has taken the call, and accounts for it."""

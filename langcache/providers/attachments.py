@@ -22,7 +22,7 @@ class Attachment(NamedTuple):
     name: str | None = None
 
     def readable(self, profile: Mapping[str, Any], *, has_seen_it: bool) -> bool:
-        """An integration may drop what its model cannot take, so when in doubt this is false."""
+        """A model class may drop what its model cannot take, so when in doubt this is false."""
         if not self.portable:
             return has_seen_it
         is_pdf = self.kind == "file" and self.block.get("mime_type") in ("application/pdf", None)

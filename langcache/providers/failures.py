@@ -128,7 +128,7 @@ def _by_class(error: Exception, classes: set[str], text: str) -> ErrorKind:
 
 
 def causes_of(error: BaseException) -> list[BaseException]:
-    """Integrations wrap the SDK's error, which wraps the transport's."""
+    """Model classes wrap the SDK's error, which wraps the transport's."""
     causes = [error]
     while (cause := causes[-1].__cause__) and len(causes) < 4:
         causes.append(cause)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from langcache.providers.chat import OPENAI_FIELDS
 
 
-class Integration(NamedTuple):
+class ModelClass(NamedTuple):
     """How one LangChain package reaches its provider.
 
     A cache control is a marker on a content block, or with "=" after its name a call's argument.
@@ -30,40 +30,40 @@ _CLAUDE = _MARKER | _ARGUMENT
 _FIELDS = frozenset(f"{name}=" for name in OPENAI_FIELDS)
 _OPENAI = _FIELDS | {"prompt_cache_breakpoint"}
 CONTROLS = _CLAUDE | _OPENAI | {"cachePoint"}
-INTEGRATIONS = {
-    "langchain_anthropic": Integration("anthropic", "stainless", "anthropic", _CLAUDE),
-    "langchain_google_vertexai.model_garden": Integration(
+MODEL_CLASSES = {
+    "langchain_anthropic": ModelClass("anthropic", "stainless", "anthropic", _CLAUDE),
+    "langchain_google_vertexai.model_garden": ModelClass(
         "anthropic", "model_garden", "anthropic", _MARKER, _ARGUMENT
     ),
-    "langchain_openai": Integration("openai", "stainless", "openai", _OPENAI, _MARKER),
-    "langchain_qwq": Integration("dashscope", "stainless", "openai", _MARKER, _OPENAI),
-    "langchain_deepseek": Integration("deepseek", "stainless", "openai", carried=_FIELDS),
-    "langchain_aws.chat_models.bedrock": Integration("bedrock", "boto", "botocore", _CLAUDE),
-    "langchain_aws.chat_models.bedrock_converse": Integration(
+    "langchain_openai": ModelClass("openai", "stainless", "openai", _OPENAI, _MARKER),
+    "langchain_qwq": ModelClass("dashscope", "stainless", "openai", _MARKER, _OPENAI),
+    "langchain_deepseek": ModelClass("deepseek", "stainless", "openai", carried=_FIELDS),
+    "langchain_aws.chat_models.bedrock": ModelClass("bedrock", "boto", "botocore", _CLAUDE),
+    "langchain_aws.chat_models.bedrock_converse": ModelClass(
         "bedrock_converse", "boto", "botocore", _ARGUMENT | {"cachePoint"}
     ),
-    "langchain_google_genai": Integration(
+    "langchain_google_genai": ModelClass(
         "google_genai", "google", "google.genai", takes_stream_flag=False
     ),
-    "langchain_openrouter": Integration(
+    "langchain_openrouter": ModelClass(
         "openrouter", "openrouter", "openrouter", _CLAUDE, _OPENAI - {"prompt_cache_retention="}
     ),
 }
 """By the module or package that defines a chat model's class, or the nearest of its bases."""
-FAMILIES = frozenset(integration.family for integration in INTEGRATIONS.values())
+FAMILIES = frozenset(model_class.family for model_class in MODEL_CLASSES.values())
 
 
 @lru_cache(maxsize=256)
-def integration_of(cls: type) -> Integration | None:
+def model_class_of(cls: type) -> ModelClass | None:
     for base in cls.__mro__:
         for name in base.__module__, base.__module__.partition(".")[0]:
-            if name in INTEGRATIONS:
-                return INTEGRATIONS[name]
+            if name in MODEL_CLASSES:
+                return MODEL_CLASSES[name]
     return None
 
 
 def family_of(model: Any) -> str | None:
     if getattr(model, "beta_use_converse_api", False):
         return "bedrock_converse"
-    integration = integration_of(model.__class__)
-    return integration.family if integration else None
+    model_class = model_class_of(model.__class__)
+    return model_class.family if model_class else None

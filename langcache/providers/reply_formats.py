@@ -11,7 +11,7 @@ Ending = Literal["complete", "output_limit", "context_window", "refusal", "flawe
 
 THINKING = frozenset({"thinking", "redacted_thinking", "reasoning", "reasoning_content"})
 STOP_REASONS = frozenset({"stop_reason", "stopReason", "finish_reason"})
-"""Each integration sets one in a reply's metadata."""
+"""Each model class sets one in a reply's metadata."""
 _STOP_FIELDS = (*STOP_REASONS, "status")  # the last is the Responses API's
 _FINISH_SIGNALS = (*_STOP_FIELDS, "normalized_finish_reason", "finish_state")
 _ENDINGS: dict[str, Ending] = {

@@ -1,4 +1,4 @@
-"""Removes markers that an integration would choke on, or pass to the model as content."""
+"""Removes markers that a model class would choke on, or pass to the model as content."""
 
 from collections.abc import Mapping
 from operator import attrgetter

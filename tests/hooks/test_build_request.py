@@ -8,7 +8,7 @@ from langcache.engine.sender import Sender
 from langcache.hooks.pipeline import unbound
 from langcache.hooks.sdk_patches import build_request
 from langcache.providers.base import without
-from langcache.providers.model_classes import integration_of
+from langcache.providers.model_classes import model_class_of
 from tests.fallback.routes import SPECS, route
 from tests.helpers import LOOKUP, SYSTEM
 
@@ -63,7 +63,7 @@ async def test_the_built_request_is_the_one_sent(fake, cache, sent, variant, bin
     if getattr(model, "use_responses_api", None):
         arguments.pop("stop", None)
     history = HISTORY if binding == "tools" and name != "deepseek" else [SYSTEM, HISTORY[-1]]
-    built = build_request(integration_of(type(model)), model, history, arguments)
+    built = build_request(model_class_of(type(model)), model, history, arguments)
     assert not fake.requests
     cache.wrap(model).invoke(history, **arguments)
     await cache.wrap(model).ainvoke(history, **arguments)
@@ -76,6 +76,6 @@ async def test_a_model_with_only_an_async_client(fake, cache, sent):
 
     model = route(fake, "chat", api_key=key)
     assert model.root_client is None
-    built = build_request(integration_of(type(model)), model, HISTORY, {})
+    built = build_request(model_class_of(type(model)), model, HISTORY, {})
     await cache.wrap(model).ainvoke(HISTORY)
     assert essentials(sent[0]) == essentials(built)

@@ -8,7 +8,7 @@ from typing import Any
 
 from langcache.engine.requests import SdkRequest
 from langcache.providers.base import without
-from langcache.providers.model_classes import Integration
+from langcache.providers.model_classes import ModelClass
 
 
 def install(module: str, sdk: str) -> bool:
@@ -29,9 +29,9 @@ def _installed(module: str, sdk: str) -> ModuleType | None:
 
 
 def build_request(
-    integration: Integration, model: Any, messages: Any, arguments: Mapping[str, Any]
+    model_class: ModelClass, model: Any, messages: Any, arguments: Mapping[str, Any]
 ) -> SdkRequest | None:
     """The request that the model would send, made by code that has no way to send it."""
-    module = import_module(f"{__name__}.{integration.module}")
+    module = import_module(f"{__name__}.{model_class.module}")
     request: SdkRequest | None = module.build_request(model, messages, without(arguments, "stream"))
     return request

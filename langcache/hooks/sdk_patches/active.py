@@ -17,7 +17,7 @@ from langcache.hooks import sdk_patches
 from langcache.hooks.guard import Function, guard_async_call, guard_call, guard_listener
 from langcache.planning.context import CallContext
 from langcache.providers.base import Json
-from langcache.providers.model_classes import Integration, integration_of
+from langcache.providers.model_classes import ModelClass, model_class_of
 from langcache.records.replies import binds_to_our_changes
 
 
@@ -33,16 +33,16 @@ class ActiveCall(Struct, eq=False):
     listening: bool = False
     """Whether the SDK's patch is to take the next request."""
 
-    def reach(self, model: Any) -> Integration | None:
+    def reach(self, model: Any) -> ModelClass | None:
         """Take `model` for the one that sends, if its SDK can be patched."""
-        integration = integration_of(model.__class__)
+        model_class = model_class_of(model.__class__)
         is_needed = self.context.mode != "off" or self.context.in_fallback
-        if integration is None or not (is_needed or binds_to_our_changes(self.messages)):
+        if model_class is None or not (is_needed or binds_to_our_changes(self.messages)):
             return None
-        if not sdk_patches.install(integration.module, integration.sdk):
+        if not sdk_patches.install(model_class.module, model_class.sdk):
             return None
         self.model, self.listening = model, True
-        return integration
+        return model_class
 
     @property
     def timeout(self) -> float | None:
@@ -132,7 +132,7 @@ async def _exchange(
     active: ActiveCall, exchange: PendingSend, original: Function, io: IO, kept: list[Any]
 ) -> Any:
     send = partial(call_sdk, original, io.blocking, kept)
-    if active.sender:  # an integration may send more than once
+    if active.sender:  # a model class may send more than once
         active.sender.finish(None)
     active.sender = Sender(
         active.engine, active.context, active.model, active.messages, exchange.request, io
