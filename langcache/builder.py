@@ -24,7 +24,7 @@ def build_prompt(
     volatile: str | None = None,
     question: str | None = None,
 ) -> list[BaseMessage]:
-    """The messages for one call.
+    """Build the messages for one call.
 
     Args:
         instructions: The same for every user and call.

@@ -181,14 +181,14 @@ class LangCache:
             INSTALLED.handler = None
 
     def wrap(self, target: T, *, compact: Compaction | None = None) -> T:
-        """The same node function, compiled graph, chain or chat model, with the handler on it."""
+        """Copy a node function, compiled graph, chain or chat model, with the handler on it."""
         wrapped: T = wrap(target, self._handler(compact))
         return wrapped
 
     def middleware(
         self, *, compact: Compaction | None = None, fallback: "Sequence[Model]" = ()
     ) -> "LangCacheMiddleware":
-        """For `create_agent` and deepagents, at any place in the list.
+        """Make middleware for `create_agent` and deepagents, for any place in the list.
 
         Args:
             fallback: Routes to put behind the agent's own model, as `LangCache.fallback` does.
@@ -212,7 +212,7 @@ class LangCache:
         stall_timeout: float | None = None,
         answer_timeout: float = 600.0,
     ) -> "FallbackModel":
-        """A chat model that falls back from `primary` to the others, and knows what that costs.
+        """Make a chat model that falls back from `primary` to the others, and knows the cost.
 
         While `max_wait`, `max_retries` and `stall_timeout` are all unset, a call that every route
         has failed still gets the retries that their SDKs would have made.
@@ -247,7 +247,7 @@ class LangCache:
     def summarizer(
         self, *, model: BaseChatModel | str, instruction: str = INSTRUCTION
     ) -> Runnable[list[AnyMessage], str]:
-        """For `SummarizationMiddleware(summarizer=...)`: a summary that reads the warm cache.
+        """Make a `summarizer` for `SummarizationMiddleware` that reads the warm cache.
 
         `model` gets a transcript when this process did not send the conversation's last request.
         """
@@ -256,7 +256,7 @@ class LangCache:
         return summarizer([self.handler, self._installed], model, instruction)
 
     def read_summary(self, messages: Sequence[AnyMessage]) -> str | None:
-        """The summary that a model would now see. `messages` must include the system prompt."""
+        """Read the summary that a model would now see. `messages` must have the system prompt."""
         from langcache.compaction.history import History
 
         return History([*messages], None, self._engine, object()).record.summary
@@ -278,12 +278,12 @@ class LangCache:
         return await prewarm(engine, engine.asynchronous, model, messages, metadata or {})
 
     def report(self, /, **labels: object) -> Report:
-        """The ledger so far: all of it, or narrowed by labels or by keys such as `thread`."""
+        """Report on the calls so far: all, or narrowed by labels or by keys such as `thread`."""
         report = self._engine.ledger.report()
         return report.where(**labels) if labels else report
 
     def excerpt(self, call: Call) -> str | None:
-        """The prompt's text around the change that caused a call's miss, before and after.
+        """Show the prompt's text around the change that caused a call's miss, before and after.
 
         `None` if no text changed, or this process no longer holds it.
         """

@@ -29,6 +29,7 @@ class Timer:
         return self._callback is not None
 
     def cancel(self) -> None:
+        """See that the callback never runs, and let go of it."""
         self._callback = None
 
     def fire(self) -> None:
@@ -42,19 +43,26 @@ class Timer:
 
 @runtime_checkable
 class Clock(Protocol):
-    """All times are seconds since the Unix epoch, so that workers can compare them."""
+    """A source of time and timers.
 
-    def now(self) -> float: ...
+    All times are seconds since the Unix epoch, so that workers can compare them.
+    """
 
-    def sleep(self, seconds: float) -> None: ...
+    def now(self) -> float:
+        """Tell the time."""
 
-    async def asleep(self, seconds: float) -> None: ...
+    def sleep(self, seconds: float) -> None:
+        """Block for so many seconds."""
 
-    def call_at(self, when: float, callback: Callable[[], object]) -> object: ...
+    async def asleep(self, seconds: float) -> None:
+        """The async form of `sleep`."""
+
+    def call_at(self, when: float, callback: Callable[[], object]) -> object:
+        """Run a callback at that time, without blocking the caller."""
 
 
 def schedule(clock: Clock, when: float, callback: Callable[[], object]) -> Timer:
-    """A timer that can be cancelled, whatever the clock's own `call_at` returns."""
+    """Set a timer that can be cancelled, whatever the clock's own `call_at` returns."""
     timer = Timer(callback)
     clock.call_at(when, timer)
     return timer

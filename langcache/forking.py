@@ -8,13 +8,15 @@ from weakref import WeakSet
 class Forkable(Protocol):
     """An object with threads or locks, which it must replace in a forked child."""
 
-    def after_fork(self) -> None: ...
+    def after_fork(self) -> None:
+        """Replace the threads, locks and duties that came from the parent."""
 
 
 _watched: WeakSet[Forkable] = WeakSet()
 
 
 def watch(forkable: Forkable) -> None:
+    """Have `after_fork` called in each forked child, for as long as the object lives."""
     _watched.add(forkable)
 
 

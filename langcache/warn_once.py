@@ -17,6 +17,7 @@ class WarnOnce:
         self._said: dict[object, object] = {}
 
     def warn(self, key: object, message: str, *args: object) -> None:
+        """Log a warning, unless one with this key has been logged."""
         if len(self._said) >= REMEMBERED:
             self._said = {}
         if self._said.setdefault(key, first := object()) is first:

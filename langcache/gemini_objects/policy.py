@@ -42,6 +42,7 @@ class Demand(NamedTuple):
     """The latest request used one, and so left nothing in the free cache."""
 
     def is_quick(self, now: float) -> bool:
+        """Whether the free cache could still hold the prefix."""
         return now - self.last < IMPLICIT_S
 
     def repeats(self, now: float) -> Repeats:
@@ -49,6 +50,7 @@ class Demand(NamedTuple):
         return self.quick if self.is_quick(now) else self.late
 
     def repeated(self, now: float, read: int, from_object: bool) -> "Demand":
+        """Take in one more request, which read `read` tokens."""
         quick = self.is_quick(now)
         seen, observed, missed = self.repeats(now)
         if self.tokens and not from_object and not (quick and self.from_object):
@@ -81,6 +83,7 @@ class Prefixes(NamedTuple):
     """Those that an object may hold, longest first."""
 
     def longest_seen(self, snapshot: Snapshot) -> tuple[int, Demand] | None:
+        """Find the longest storable prefix that was sent before: its length, and its demand."""
         found = ((count, snapshot.get(DEMANDS, self.keys[count])) for count in self.storable)
         return next(((count, demand) for count, demand in found if demand), None)
 
@@ -88,7 +91,7 @@ class Prefixes(NamedTuple):
 def learn(
     prefixes: Prefixes, seen: int | None, snapshot: Snapshot, usage: Usage, now: float, stored: bool
 ) -> list[Update]:
-    """What an answer shows of the prefix that was `seen` before, and of those that may be next."""
+    """Record what an answer shows of the prefix that was `seen`, and of those that may be next."""
     keys, demand, updates = prefixes.keys, Demand(0, now), []
     if seen is not None and (before := snapshot.get(DEMANDS, keys[seen])):
         demand = before.repeated(max(now, before.last), usage.read or 0, stored)
@@ -103,13 +106,15 @@ def learn(
 
 
 def hold_time(demand: Demand, now: float, rates: Rates, storage: float) -> float:
-    """For how long to keep an unused object. Past `input / storage`, a new one costs less."""
+    """Choose how long to keep an unused object. Past `input / storage`, a new one costs less."""
     gap = max(demand.gap, now - demand.last)
     return min(max(GAPS_HELD * gap, SHORTEST_HOLD_S), rates.input / storage, HOUR)
 
 
 def worth_storing(demand: Demand, now: float, stored: int, rates: Rates, storage: float) -> bool:
-    """`stored` tokens are in an object already, and `storage` is the price of a token a second.
+    """Whether a new object is expected to save more than it costs.
+
+    `stored` tokens are in an object already, and `storage` is the price of a token a second.
 
     A prefix is expected to come as many times more as it has come so far, this time included.
     """
@@ -129,7 +134,7 @@ def worth_storing(demand: Demand, now: float, stored: int, rates: Rates, storage
 
 
 def forgone(so_far: float, stored: int, demand: Demand, now: float) -> float:
-    """The tokens lost because an object turns the free cache off for all that follows it.
+    """Add up the tokens lost because an object turns the free cache off for all that follows it.
 
     Going back costs one miss of the object's size, so it pays once this is larger than that.
     """

@@ -32,22 +32,26 @@ class CachedContent(NamedTuple):
     api: Api
 
     def extend(self, seconds: int) -> None:
+        """Keep the object for so many seconds from now."""
         self.api("patch", f"{self.url}?updateMask=ttl", {"ttl": f"{seconds}s"})
 
     def delete(self) -> None:
+        """Delete the object, which ends its fee."""
         self.api("delete", self.url, {})
 
     def in_place_of(self, body: Json, count: int) -> Json:
-        """The request with this object for its head and its first `count` contents."""
+        """Copy a request, with this object for its head and its first `count` contents."""
         rest = {"cachedContent": self.name, "contents": body["contents"][count:]}
         return without(body, *HEAD) | rest
 
 
 def has_objects(model: str) -> bool:
+    """Whether a Gemini model can use cache objects."""
     return 2.5 <= version(model) < 4
 
 
 def prefixes_of(body: Json, scope: object) -> Prefixes:
+    """Hash and size each prefix of a request. `scope` keeps accounts and tenants apart."""
     contents = body["contents"]
     pieces = [encode([scope, *map(body.get, HEAD)]), *map(encode, contents)]
     digests = list(accumulate(pieces, lambda a, b: xxh3_128_digest(a + b), initial=b""))[1:]
@@ -71,11 +75,11 @@ def create(api: Api, model_url: str, body: Json, count: int, seconds: int) -> Ca
 
 
 def refuses_content(error: Exception) -> bool:
-    """The refusal says nothing of other prompts, as a lack of access or of quota would."""
+    """Whether a refusal is of this prompt alone, and not for a lack of access or of quota."""
     return status_of(error) == 400
 
 
 def is_gone(error: Exception) -> bool:
-    """Gemini's API answers 403 for an expired object, and Vertex 400 or 404."""
+    """Whether an object has expired. Gemini's API then answers 403, and Vertex 400 or 404."""
     status = status_of(error)
     return status in (403, 404) or (status == 400 and "cache" in str(error).lower())

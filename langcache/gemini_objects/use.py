@@ -70,6 +70,7 @@ class CacheObjects:
         schedule(self._clock, when, partial(self._review, key, stored))
 
     def release(self, key: bytes, stored: StoredObject, *, exists: bool = True) -> None:
+        """Stop using an object, delete it if it `exists`, and book the rest of its fee."""
         if self.held.get(key) is not stored or not self.held.pop(key, None):
             return
         until, name = self._clock.now(), stored.content.name
@@ -84,6 +85,7 @@ class CacheObjects:
         self._book(stored, until)
 
     def close(self) -> None:
+        """Delete every object, and allow no more."""
         self.closed = True
         for key, stored in self.held.copy().items():
             self.release(key, stored)
@@ -133,6 +135,7 @@ class ObjectUse:
         self._learned = False
 
     def wants_object(self) -> bool:
+        """Whether to store this request's prefix before it is sent."""
         if self._seen is None or self._rates is None or not self._rate:
             return False
         key, held = self._keys[self._seen], self._stored.tokens if self._stored else 0
@@ -146,6 +149,7 @@ class ObjectUse:
         )
 
     def create(self, api: requests.Api) -> None:
+        """Store the prefix, unless another call is doing so. A failure is booked, not raised."""
         assert self._seen is not None
         objects, engine, key = self._objects, self._engine, self._keys[self._seen]
         if objects.creating.setdefault(key, self) is not self:
@@ -164,7 +168,7 @@ class ObjectUse:
             del objects.creating[key]
 
     def shortened(self) -> Json | None:
-        """The request with an object in place of what that holds, if there is one."""
+        """Copy the request with an object in place of what that holds, if there is one."""
         if stored := self._stored:
             stored.wanted_until = max(stored.wanted_until, self._now + self._hold_time())
         return stored.content.in_place_of(self._body, self._count) if stored else None
@@ -179,6 +183,7 @@ class ObjectUse:
         return True
 
     def learn(self, usage: Usage | None) -> None:
+        """Record how well the prefix was served, and give up objects that now cost more."""
         if self._learned or usage is None or usage.several_passes:
             return
         self._learned, store, stored, now = True, self._engine.store, self._stored, self._now
@@ -233,7 +238,10 @@ _by_engine: WeakKeyDictionary[Engine, CacheObjects] = WeakKeyDictionary()
 
 
 def use_of(sender: Sender, body: Json | None) -> ObjectUse | None:
-    """`None` unless objects are allowed, the request is ours to change and its model has them."""
+    """Begin a request's use of objects, if they are allowed and its model has them.
+
+    `body` is `None` for a request that is not ours to change.
+    """
     engine = sender.engine
     if body and engine.settings.gemini_cache_objects and requests.has_objects(sender.request.model):
         objects = _by_engine.get(engine) or _by_engine.setdefault(engine, CacheObjects(engine))

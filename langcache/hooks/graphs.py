@@ -13,6 +13,7 @@ from langcache.hooks.runs import BaseHandler
 
 
 def with_handlers(graph: Any, handlers: Sequence[BaseCallbackHandler]) -> Any:
+    """Copy a compiled graph, with these handlers on each of its runs."""
     _merge_bound_handlers()
     return graph.with_config(callbacks=list(handlers))
 
@@ -20,7 +21,7 @@ def with_handlers(graph: Any, handlers: Sequence[BaseCallbackHandler]) -> Any:
 @cache
 @guard_listener
 def _merge_bound_handlers() -> None:
-    """In early releases, a graph's callbacks and those of its run replace each other."""
+    """Patch early releases of LangGraph, where a run's callbacks replace those of its graph."""
     module: Any = import_module("langgraph.pregel.main")
     if ensure := getattr(module, "ensure_config", None):
         bound, given = BaseCallbackHandler(), BaseCallbackHandler()

@@ -32,6 +32,8 @@ def _on_fault(error: Exception) -> None:
 
 
 def guard_call(original: Function, ours: Ours) -> Function:
+    """Wrap a blocking function, offering each call to `ours`."""
+
     def guarded(*args: Any, **kwargs: Any) -> Any:
         kept: list[Any] = []
         try:
@@ -47,6 +49,8 @@ def guard_call(original: Function, ours: Ours) -> Function:
 
 
 def guard_async_call(original: Function, ours: Ours) -> Function:
+    """Wrap a coroutine function, offering each call to `ours`."""
+
     async def guarded(*args: Any, **kwargs: Any) -> Any:
         kept: list[Any] = []
         try:
@@ -62,7 +66,7 @@ def guard_async_call(original: Function, ours: Ours) -> Function:
 
 
 def guard_stream(original: Function, ours: Ours) -> Function:
-    """Here the coroutine returns a `Response`, and keeps one."""
+    """Wrap a generator function. Here the coroutine of `ours` returns and keeps a `Response`."""
 
     def guarded(*args: Any, **kwargs: Any) -> Iterator[Any]:
         kept: list[Any] = []
@@ -89,6 +93,8 @@ def guard_stream(original: Function, ours: Ours) -> Function:
 
 
 def guard_async_stream(original: Function, ours: Ours) -> Function:
+    """Wrap an async generator function, as `guard_stream` does."""
+
     async def guarded(*args: Any, **kwargs: Any) -> AsyncIterator[Any]:
         kept: list[Any] = []
         try:
@@ -117,7 +123,7 @@ def guard_async_stream(original: Function, ours: Ours) -> Function:
 
 
 def guard_listener(listener: Function) -> Function:
-    """For a function of ours that another library's code calls, and whose result nobody needs."""
+    """Wrap a function of ours whose result nobody needs, so that it never raises."""
 
     def guarded(*args: Any, **kwargs: Any) -> None:
         try:
@@ -129,7 +135,7 @@ def guard_listener(listener: Function) -> Function:
 
 
 def guard_before(original: Function, ours: Function) -> Function:
-    """`ours` sees the arguments first. Unless it gives `None`, that is the answer."""
+    """Wrap `original`, so that `ours` answers first, unless it gives `None` or fails."""
 
     @wraps(original)
     def guarded(*args: Any, **kwargs: Any) -> Any:
@@ -153,7 +159,7 @@ def or_else(default: Function) -> Callable[[F], F]:
 
 
 def guard_events(original: Function, listener: Function) -> Function:
-    """Shows `listener` each event that `original` yields, with its arguments."""
+    """Wrap a generator function, showing `listener` each event and the function's arguments."""
 
     def guarded(*args: Any) -> Iterator[Any]:
         for event in original(*args):
@@ -167,6 +173,8 @@ def guard_events(original: Function, listener: Function) -> Function:
 
 
 def guard_async_events(original: Callable[[], Any], listener: Function) -> Function:
+    """Wrap an async generator function, showing `listener` each event."""
+
     async def guarded() -> AsyncIterator[Any]:
         async with aclosing(original()) as events:
             async for event in events:

@@ -57,7 +57,7 @@ register_configure_hook(cast(Any, INSTALLED), inheritable=True)
 
 
 def context_outside_run(engine: Engine, metadata: Mapping[str, Any]) -> CallContext:
-    """For a request of our own, such as a prewarm, which an installed cache must see too."""
+    """Describe a request of our own, such as a prewarm, which an installed cache must see too."""
     installed = INSTALLED.handler
     others = [runs.Run(installed, (), metadata)] if isinstance(installed, Handler) else []
     return runs.shared(engine, context_of(engine, metadata), others)
@@ -78,7 +78,7 @@ class Handler(runs.BaseHandler):
         _handlers[self._id] = self
 
     def with_stages(self, *stages: Stage) -> "Handler":
-        """A handler that also runs these, outermost first."""
+        """Make a handler that also runs these stages, outermost first."""
         collector.watch()  # a stage runs in every mode
         handler = Handler(self.engine, self.precedence + len(stages))
         handler.stages, handler.plain = (*self.stages, *stages), self.plain
@@ -97,7 +97,7 @@ class Handler(runs.BaseHandler):
         return _unpickled, (self._id,)
 
     def ambient(self) -> BaseCallbackHandler:
-        """What to set `AMBIENT` to. A plain wrapper inside a compacting one changes nothing."""
+        """Choose the value of `AMBIENT`. A plain wrapper inside a compacting one leaves it."""
         outer = AMBIENT.get()
         return outer if isinstance(outer, Handler) and outer.plain is self else self
 
@@ -110,6 +110,7 @@ class Handler(runs.BaseHandler):
         metadata: dict[str, Any] | None = None,
         **kwargs: Any,
     ) -> None:
+        """Announce a model's run, and patch that model's class if it is new."""
         structured = "ls_structured_output_format" in (kwargs.get("options") or ())
         metadata = metadata or {}
         if "thread_id" not in metadata and (thread := stack.configured_thread()) is not None:
@@ -130,6 +131,7 @@ class Handler(runs.BaseHandler):
         run.announce()
 
     def on_llm_end(self, response: LLMResult, *, run_id: UUID, **kwargs: Any) -> None:
+        """End a run, and book it by LangChain's counts if no patch of ours saw it."""
         run = runs.end(run_id, self)
         if run is None or run.context.mode == "off":
             return
@@ -143,6 +145,7 @@ class Handler(runs.BaseHandler):
         book_unreached(run.handler.engine, run.context, call, counts, run.class_name)
 
     def on_llm_error(self, error: BaseException, *, run_id: UUID, **kwargs: Any) -> None:
+        """End a run that failed."""
         runs.end(run_id, self)
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 
 def replace_anthropic_clients(model: Any, http_client: Any, http_async_client: Any) -> None:
-    """ChatAnthropic takes no HTTP client, so the SDK clients that it caches give way to copies."""
+    """Swap ChatAnthropic's SDK clients for copies with these HTTP clients, as it takes none."""
     vars(model).update(
         _client=model._client.with_options(http_client=http_client),
         _async_client=model._async_client.with_options(http_client=http_async_client),
@@ -12,6 +12,6 @@ def replace_anthropic_clients(model: Any, http_client: Any, http_async_client: A
 
 
 def restore_openai_defaults(model: Any, stream_usage: bool | None) -> None:
-    """Given HTTP clients, ChatOpenAI drops the defaults that it has for OpenAI's own API."""
+    """Give back the defaults for OpenAI's own API, which ChatOpenAI drops if given HTTP clients."""
     if model.openai_api_base is None:
         model._openai_api_default, model.stream_usage = True, stream_usage

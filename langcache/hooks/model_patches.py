@@ -43,6 +43,7 @@ def patch(cls: type) -> None:
 
 
 def subclasses(base: Any) -> Iterator[type]:
+    """Give every class that derives from `base`, however indirectly."""
     for cls in base.__subclasses__():
         yield cls
         yield from subclasses(cls)

@@ -57,7 +57,7 @@ def _checked_mode(engine: Engine, wanted: Any) -> Mode:
 
 
 def note_caller() -> None:
-    """As any run starts, keep the application's line for the tasks and threads that it spawns."""
+    """Keep the application's line as any run starts, for that run and the tasks that it spawns."""
     if (source := application_line()) or var_child_runnable_config.get() is None:
         _CALLER.set(source)
 

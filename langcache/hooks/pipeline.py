@@ -57,11 +57,13 @@ class Pipeline(NamedTuple):
     intercepted: Intercepted | None = None
 
     async def send(self, call: ModelCall) -> Response:
+        """Pass a call to the next stage, or after the last one to its model."""
         if stages := self.stages or own_stages(call.model):
             return await stages[0].send(call, self._replace(stages=stages[1:]))
         return await _Invocation(self, fitted(call, self.engine.settings)).start()
 
     async def quote(self, call: ModelCall) -> Quote | None:
+        """Price a call without sending it. `None` if its request cannot be built."""
         if stages := self.stages or own_stages(call.model):
             return await stages[0].quote(call, self._replace(stages=stages[1:]))
         model_class = model_class_of(type(call.model))
@@ -80,6 +82,7 @@ class Pipeline(NamedTuple):
             return None
 
     def blocking(self) -> "Pipeline":
+        """Copy the pipeline, for use later from a background thread."""
         return Pipeline(self.engine, self.stages, self.engine.blocking)
 
 
@@ -89,7 +92,7 @@ def own_stages(model: BaseChatModel) -> tuple[Stage, ...]:
 
 
 def unbound(runnable: object) -> tuple[BaseChatModel, dict[str, Any]] | None:
-    """The chat model behind what `bind` or `bind_tools` returned, and the arguments bound to it."""
+    """Find the chat model behind the result of `bind` or `bind_tools`, and its bound arguments."""
     if isinstance(runnable, BaseChatModel):
         return runnable, {}
     if isinstance(runnable, RunnableBinding) and (found := unbound(runnable.bound)):
@@ -105,7 +108,7 @@ def as_accepted(
     messages: Any,
     arguments: Mapping[str, Any],
 ) -> tuple[Any, Mapping[str, Any]]:
-    """Without other providers' markers and arguments, which this model class would choke on."""
+    """Leave out other providers' markers and arguments, which this model class would choke on."""
     if context.mode != "optimize":
         return messages, arguments
     if not model_class.takes_stream_flag:

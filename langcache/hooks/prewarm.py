@@ -19,6 +19,7 @@ from langcache.providers.base import CannotWarmError
 async def prewarm(
     engine: Engine, io: IO, bound: Any, prompt: LanguageModelInput, metadata: Mapping[str, Any]
 ) -> Call | None:
+    """Write `prompt` to the provider's cache. Returns the record, or `None` if nothing was sent."""
     if (found := unbound(bound)) is None:
         raise TypeError(
             "prewarm() takes a chat model, or the result of its bind_tools(), "

@@ -114,7 +114,7 @@ def _dropped(
 
 
 def _choose(runs: list[Run]) -> Run | None:
-    """Of one call's runs, the one that takes it. Every other LangCache gets its records too."""
+    """Choose which of one call's runs takes it. Every other LangCache gets its records too."""
     if len(runs) < 2:
         return runs[0] if runs else None
     runs = [run for run in runs if run.context.mode != "off" or run.handler.stages] or runs
@@ -124,7 +124,7 @@ def _choose(runs: list[Run]) -> Run | None:
 
 
 def shared(engine: Engine, context: CallContext, runs: Sequence[Run]) -> CallContext:
-    """The context of a call that `engine` takes, and whose records those runs' ledgers get too."""
+    """Extend the context of a call that `engine` takes, so that those runs' ledgers see it too."""
     origin, ledgers = context.origin, [engine.ledger]
     for run in runs:
         ledger, labels = run.handler.engine.ledger, run.context.origin.labels

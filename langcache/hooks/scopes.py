@@ -17,6 +17,7 @@ Value = Callable[[], object]
 
 
 def around_call(target: Function, variable: ContextVar[Any], value: Value) -> Function:
+    """Wrap a function, so that `variable` holds `value()` while it runs."""
     value = guard_before(partial(methodcaller("get"), variable), value)
 
     def guarded(*args: Any, **kwargs: Any) -> Any:
@@ -30,6 +31,7 @@ def around_call(target: Function, variable: ContextVar[Any], value: Value) -> Fu
 
 
 def around_async_call(target: Function, variable: ContextVar[Any], value: Value) -> Function:
+    """Wrap a coroutine function, as `around_call` does."""
     value = guard_before(partial(methodcaller("get"), variable), value)
 
     async def guarded(*args: Any, **kwargs: Any) -> Any:
@@ -43,6 +45,7 @@ def around_async_call(target: Function, variable: ContextVar[Any], value: Value)
 
 
 def around_steps(target: Function, variable: ContextVar[Any], value: Value) -> Function:
+    """Wrap a generator function, so that `variable` holds `value()` during each step."""
     step = around_call(next, variable, value)
 
     def guarded(*args: Any, **kwargs: Any) -> Iterator[Any]:
@@ -54,6 +57,7 @@ def around_steps(target: Function, variable: ContextVar[Any], value: Value) -> F
 
 
 def around_async_steps(target: Function, variable: ContextVar[Any], value: Value) -> Function:
+    """Wrap an async generator function, as `around_steps` does."""
     step = around_async_call(anext, variable, value)
 
     async def guarded(*args: Any, **kwargs: Any) -> AsyncIterator[Any]:

@@ -42,6 +42,7 @@ class Trace:
 
     @guard_listener
     def add(self, call: Call) -> None:
+        """Put the run's last attempt on the run itself, and any other record on a child run."""
         if call.kind in ("ping", "storage"):  # they outlive the run
             return
         if call.kind != self._kind or (call.reason or "").startswith(DELEGATED):
@@ -94,7 +95,10 @@ def trace_for(handlers: Sequence[BaseCallbackHandler], run_id: UUID, kind: str) 
 
 
 def _wants_runs(handler: BaseCallbackHandler) -> bool:
-    """Not one that passes tokens on, which may take any run's end for the end of the answer."""
+    """Whether a handler may be shown our child runs.
+
+    One that passes tokens on may not, since it may take any run's end for the answer's.
+    """
     if isinstance(handler, BaseHandler) or inspect.iscoroutinefunction(handler.on_llm_end):
         return False
     if isinstance(handler, BaseTracer):

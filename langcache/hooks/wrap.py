@@ -35,6 +35,7 @@ class Attached(RunnableBinding[Any, Any]):
 
 
 def wrap(target: Any, handler: Handler) -> Any:
+    """Copy or wrap `target`, so that the handler joins each model call that it makes."""
     if isinstance(target, BaseChatModel):
         return _wrap_model(target, handler)
     if isinstance(target, RunnableBinding) and isinstance(target.bound, BaseChatModel):
@@ -64,7 +65,7 @@ def _config_with(handler: Handler, config: object) -> RunnableConfig:
 
 
 def _wrap_model(model: BaseChatModel, handler: Handler) -> BaseChatModel:
-    """In its own field, the handler survives `bind_tools` and `with_structured_output`."""
+    """Put the handler in the model's own field, where it survives `bind_tools` and the like."""
     if isinstance(model.callbacks, BaseCallbackManager):
         manager = model.callbacks.copy()
         manager.add_handler(handler, inherit=False)

@@ -47,7 +47,7 @@ def register(dialect: D) -> D:
 
 
 def checked(stated: Stated | None) -> Stated:
-    """`stated`, with its addresses in the form in which they are compared."""
+    """Check the user's `dialects`, and put its addresses in the form in which they are compared."""
     if not isinstance(stated, Mapping | None):
         raise TypeError("dialects must map a host or a base URL to a name or a Dialect class.")
     names = sorted({dialect.name for dialect in _registered + DIALECTS})
@@ -63,6 +63,7 @@ def checked(stated: Stated | None) -> Stated:
 
 
 def dialect_for(endpoint: Endpoint, stated: Stated | None = None) -> Dialect:
+    """Make an endpoint's dialect: the user's choice, or the host's, or a guess from the model."""
     known = list(_known(endpoint, stated or {}))
     chosen = next(
         candidate

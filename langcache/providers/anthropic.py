@@ -75,6 +75,7 @@ _ALWAYS_MARKABLE = {
 
 
 def claude_rules(model: str) -> Rules:
+    """Work out a Claude model's cache rules from its name."""
     return Rules(
         ttls=(FIVE_MINUTES, HOUR),
         min_tokens=next(tokens for pattern, tokens in MINIMUMS if re.search(pattern, model)),
@@ -89,6 +90,7 @@ def claude_rules(model: str) -> Rules:
 
 
 def always_thinks(model: str) -> bool:
+    """Whether a Claude model thinks whatever the request says."""
     return not OPTIONAL_THINKING.search(model)
 
 
@@ -115,6 +117,7 @@ def count_dropped(fields: Json) -> int:
 
 
 def cache_control(part: Json, ttl: int) -> Json:
+    """Copy a part, with Claude's marker on it."""
     lifetime = {} if ttl == FIVE_MINUTES else {"ttl": TTL_NAMES[ttl]}
     return {**part, MARKER: {"type": "ephemeral", **lifetime}}
 
@@ -214,7 +217,10 @@ class Anthropic(Dialect):
         return without(body, "stream", "diagnostics") | {"max_tokens": limit}
 
     def billed_extra(self, body: Json) -> str | None:
-        """A token is too few to call a tool. But a paused turn resumes, and a container starts."""
+        """Name what would be billed with no output: a container, a paused tool or a guardrail.
+
+        Other tools are harmless, since one token is too few to call them.
+        """
         if body.get("container"):
             return "container"
         for tool in body.get("tools") or ():
@@ -228,7 +234,7 @@ class Anthropic(Dialect):
 
 
 def _demands_output(body: Json) -> bool:
-    """Claude refuses a request for no output with a forced tool or an output format."""
+    """Whether a tool or a format is forced, with which Claude refuses a request for no output."""
     forced = (body.get("tool_choice") or {}).get("type") in ("any", "tool")
     return bool(
         forced or (body.get("output_config") or {}).get("format") or body.get("output_format")

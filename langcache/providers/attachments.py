@@ -22,7 +22,7 @@ class Attachment(NamedTuple):
     name: str | None = None
 
     def readable(self, profile: Mapping[str, Any], *, has_seen_it: bool) -> bool:
-        """A model class may drop what its model cannot take, so when in doubt this is false."""
+        """Whether a model can read it. In doubt it cannot, since its class may drop it unseen."""
         if not self.portable:
             return has_seen_it
         is_pdf = self.kind == "file" and self.block.get("mime_type") in ("application/pdf", None)

@@ -65,14 +65,17 @@ class Part(Struct, kw_only=True):
 
 
 def text_content(role: str, text: str) -> object:
+    """Make a text's `Part.content`."""
     return role, text
 
 
 def call_content(call_id: object, name: object, arguments: object) -> object:
+    """Make a tool call's `Part.content`."""
     return "call", call_id, name, arguments
 
 
 def result_content(call_id: object, result: object) -> object:
+    """Make a tool result's `Part.content`."""
     return "result", call_id, result
 
 
@@ -87,7 +90,7 @@ class Edit(Struct):
     """Send its arguments in this order."""
 
     def apply(self, part: Json, mark: Callable[[Json, int], Json]) -> list[Json]:
-        """The pieces of an unmarked part whose text, if it is divided, is under "text"."""
+        """Divide and mark a part that has no marker. A text to divide must be under "text"."""
         pieces, start = [], 0
         for end, ttl in self.cuts.items():
             piece = {**part, "text": part["text"][start:end]}
@@ -143,10 +146,12 @@ class Reply(ABC):
     """The latest event holds nothing but usage."""
 
     @abstractmethod
-    def feed(self, event: Json) -> None: ...
+    def feed(self, event: Json) -> None:
+        """Take in the response's body, or the next event of its stream."""
 
     @abstractmethod
-    def usage(self) -> Usage | None: ...
+    def usage(self) -> Usage | None:
+        """Give the counts so far, or `None` if the provider has sent none."""
 
 
 class Dialect(ABC):
@@ -186,6 +191,7 @@ class Dialect(ABC):
 
     @classmethod
     def at_home(cls, endpoint: Endpoint) -> bool:
+        """Whether an endpoint is on one of the provider's own hosts."""
         return bool(cls.hosts and cls.hosts.search(endpoint.host))
 
     @classmethod
@@ -195,38 +201,43 @@ class Dialect(ABC):
 
     @classmethod
     def suits(cls, model: str) -> bool:
-        """False for a model that another dialect of the same provider handles."""
+        """Whether it handles this model, and not another dialect of the same provider."""
         return True
 
     @abstractmethod
-    def read_rules(self) -> Rules: ...
+    def read_rules(self) -> Rules:
+        """Work out how the cache behaves for this endpoint's model."""
 
     @abstractmethod
     def split(self, body: Json) -> Items | None:
-        """The tools, system messages and history; `None` if the provider holds the history."""
+        """Split a body into tools, system messages and history. `None` if the provider holds it."""
 
     @abstractmethod
     def parts(self, role: Role, item: Any) -> Iterable[Part]:
-        """At least one for each item."""
+        """List the blocks of one of `split`'s items. There is at least one."""
 
     @abstractmethod
     def settings(self, body: Json, has_media: bool) -> Json:
-        """What else must stay the same for the history to be read."""
+        """Pick out the settings that must stay the same for the history to be read."""
 
     @abstractmethod
     def edit(self, role: Role, item: Any, edits: Mapping[int, Edit]) -> Any:
-        """The item without the markers that it came with, and with `edits` made, by part."""
+        """Copy an item without the markers that it came with, and with `edits` made, by part."""
 
     @abstractmethod
     def join(self, body: Json, items: Items, controls: Controls) -> Written:
-        """The body with the edited items, and with the cache fields of the request as a whole."""
+        """Put the edited items back in the body, with the cache fields of the whole request."""
 
     @abstractmethod
-    def reply(self) -> Reply: ...
+    def reply(self) -> Reply:
+        """Make a reader for one response."""
 
     @abstractmethod
     def warming(self, body: Json) -> Json:
-        """The cheapest request that reads and writes as `body` does, or `CannotWarmError`."""
+        """Make the cheapest request that reads and writes as `body` does.
+
+        Raises `CannotWarmError` if there is no legal one.
+        """
 
     def conform(self, body: Json, context: CallContext) -> tuple[Json, str | None]:
         """Supply what this provider refuses a history without. Returns the body and what changed.
@@ -236,11 +247,11 @@ class Dialect(ABC):
         return body, None
 
     def billed_extra(self, body: Json) -> str | None:
-        """Whatever in a warming request might be billed apart from tokens."""
+        """Name whatever in a warming request might be billed apart from tokens."""
         return None
 
     def ping(self, body: Json) -> Json:
-        """A warming request that we may send unasked, or `CannotWarmError`."""
+        """Make a warming request that we may send unasked, or raise `CannotWarmError`."""
         if extra := self.billed_extra(body):
             # Left out, it would change the prompt, or let it past a check that the user set.
             raise CannotWarmError(f"its {extra} may be billed apart from tokens")
@@ -257,11 +268,11 @@ class Dialect(ABC):
         return True
 
     def uncached_tokens(self, body: Json) -> int:
-        """An estimate of the input that follows all of `split`'s items, and is never cached."""
+        """Estimate the input that follows all of `split`'s items, and is never cached."""
         return 0
 
     def request_ttl(self, body: Json) -> int | None:
-        """The TTL that the caller chose for the request as a whole."""
+        """Read the TTL that the caller chose for the request as a whole."""
         return None
 
     def thinks(self, body: Json) -> bool:
@@ -291,10 +302,11 @@ class Dialect(ABC):
         return model
 
     def takes_marks(self, refused: frozenset[str]) -> bool:
+        """Whether the model takes markers, and the endpoint has not refused them lately."""
         return self.rules.max_marks > 0 and refused.isdisjoint(MARKER_KEYS)
 
     def with_profile(self, rules: Rules) -> Rules:
-        """`rules`, corrected by what LangChain's profile says of the model."""
+        """Correct `rules` by what LangChain's profile says of the model."""
         cache = self.endpoint.profile.get("cache") or {}
         facts = cache.get("explicit" if rules.max_marks else "implicit")
         if not isinstance(facts, Mapping):
@@ -324,13 +336,14 @@ def with_betas(fields: Json, *betas: str) -> Json:
 
 
 def unmarked(part: Json) -> Json:
+    """Leave out a part's own markers. It is copied only if it has one."""
     if MARKER_KEYS[0] in part or MARKER_KEYS[1] in part:
         return without(part, *MARKER_KEYS)
     return part
 
 
 def marker_ttl(part: Json, key: str, default: int) -> int | None:
-    """The TTL of the marker under `key`; `FOREIGN` for any other marker."""
+    """Read the TTL of the marker under `key`. `FOREIGN` for any other marker, `None` for none."""
     if (marker := part.get(key)) and isinstance(marker, Mapping):
         return TTL_SECONDS.get(marker.get("ttl", ""), default)
     return FOREIGN if MARKER_KEYS[0] in part or MARKER_KEYS[1] in part else None

@@ -18,6 +18,7 @@ WITHOUT_CACHE = re.compile(r"claude-(v2|instant|3-(haiku|sonnet|opus)|3-5-sonnet
 
 
 def bedrock_claude_rules(endpoint: Endpoint) -> Rules:
+    """Work out Claude's cache rules on Bedrock, which offers older models less."""
     model, rules = endpoint.model, claude_rules(endpoint.model)
     if WITHOUT_CACHE.search(model) or endpoint.profile.get("cache") is False:
         return replace(rules, max_marks=0, divides=False, best_effort=True)

@@ -31,6 +31,7 @@ _BLOCKS = {
 
 
 def needs_of(messages: Sequence[BaseMessage], arguments: Mapping[str, Any]) -> set[str]:
+    """List the keys of `NEEDS` that a call's attachments and tools require."""
     kinds = {
         block.get("type") or next(iter(block), None)  # Converse names a block by its one key
         for message in messages
@@ -53,7 +54,7 @@ def takes_response_format(model: BaseChatModel, primary: BaseChatModel, has_tool
 
 
 def sdk_patience(model: BaseChatModel) -> tuple[int, float]:
-    """The retries that a model's SDK makes, and the longest `retry-after` that it waits for.
+    """Give the retries that a model's SDK makes, and the longest `retry-after` that it waits for.
 
     Two retries and two minutes are the openai SDK's defaults. The anthropic SDK has no limit.
     """

@@ -80,7 +80,7 @@ class Chat(Dialect):
         return UNKNOWN_CACHE
 
     def mark(self, part: Json, ttl: int) -> Json:
-        """A copy of a content part with a marker."""
+        """Copy a content part, with a marker on it."""
         return part
 
     def split(self, body: Json) -> Items | None:
@@ -109,6 +109,7 @@ class Chat(Dialect):
         yield from parts
 
     def message_parts(self, message: Json) -> Iterator[Part]:
+        """Give a message's thinking, content and tool calls. The calls have negative indexes."""
         speaker = message["role"]
         for signed in message.get("reasoning_details") or message.get("thinking_blocks") or ():
             yield Part(index=0, kind="thinking", content=signed, from_model=True)
@@ -120,6 +121,7 @@ class Chat(Dialect):
                 yield Part(index=-number, kind="other", content=call, from_model=True)
 
     def content_parts(self, speaker: str, content: Any, call_id: str | None) -> Iterator[Part]:
+        """Give the parts of a content, which is a tool's result if there is a `call_id`."""
         from_model = speaker == "assistant"
         for index, raw in enumerate(self._listed(content)):
             ttl = self.rules.offered(marker_ttl(raw, self.marker, self.rules.ttls[0]))
@@ -156,6 +158,7 @@ class Chat(Dialect):
         return item
 
     def edit_content(self, content: Any, edits: Mapping[int, Edit]) -> Any:
+        """Copy a message's content without the markers that it came with, and with `edits` made."""
         if isinstance(content, str) and 0 not in edits:
             return content
         edited: list[Json] = []
@@ -178,7 +181,7 @@ class Chat(Dialect):
         return Written(body | fields, [*marker, *fields, *passed])
 
     def request_fields(self, body: Json, controls: Controls) -> Json:
-        """The top-level fields to add."""
+        """Choose the top-level fields to add."""
         if body.get("stream") and "stream_options" not in body:
             return {"stream_options": {"include_usage": True}}
         return {}
@@ -204,6 +207,7 @@ class Chat(Dialect):
 
 
 def call_part(index: int, call_id: str | None, function: Json) -> Part:
+    """Make the part for one call of a function."""
     text = function["arguments"]
     arguments = _parsed(text)
     content = call_content(call_id, function["name"], text if arguments is None else arguments)
@@ -211,6 +215,7 @@ def call_part(index: int, call_id: str | None, function: Json) -> Part:
 
 
 def edit_call(function: Json, edit: Edit) -> Json:
+    """Copy a function call with its arguments in the edit's order, if it has one."""
     if not edit.order:
         return function
     arguments = in_order(_parsed(function["arguments"]), edit.order)
@@ -264,6 +269,7 @@ class ChatReply(Reply):
         return usage
 
     def read_usage(self, input_key: str, output_key: str) -> Usage | None:
+        """Read the counts, given this format's names for input and output."""
         counts = self.counts
         if (tokens := counts.get(input_key)) is None:
             return None

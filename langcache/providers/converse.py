@@ -200,6 +200,7 @@ def _folded(elements: list[Json]) -> list[Json]:
 
 
 def unfolded(elements: list[Json]) -> list[Json]:
+    """Make each cache point an element of its own again, as Converse takes it."""
     result = []
     for element in elements:
         marked = POINT in element

@@ -8,7 +8,7 @@ Model = TypeVar("Model")
 
 
 def copy_of(model: Model, **changes: Any) -> Model:
-    """A copy with other fields, whose client stays open while either model is in use.
+    """Copy a model with other fields. Its client stays open while either model is in use.
 
     Some releases of ChatGoogleGenerativeAI close the client as soon as any one copy is collected.
     """

@@ -73,7 +73,7 @@ def classify(error: BaseException, now: float | None = None) -> Failure:
 
 
 def status_of(error: BaseException) -> int | None:
-    """The HTTP status behind an SDK's error."""
+    """Find the HTTP status behind an SDK's error."""
     for cause in causes_of(error):
         response = getattr(cause, "response", None)
         if isinstance(response, dict):  # botocore
@@ -128,7 +128,7 @@ def _by_class(error: Exception, classes: set[str], text: str) -> ErrorKind:
 
 
 def causes_of(error: BaseException) -> list[BaseException]:
-    """Model classes wrap the SDK's error, which wraps the transport's."""
+    """List an error and its causes: a model class wraps the SDK's, which wraps the transport's."""
     causes = [error]
     while (cause := causes[-1].__cause__) and len(causes) < 4:
         causes.append(cause)

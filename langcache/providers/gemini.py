@@ -46,7 +46,7 @@ _MODALITIES = {
 
 
 def version(model: str) -> float:
-    """A name without a number, such as gemini-flash-latest, is taken for a recent model."""
+    """Read a model's version. A name without one, such as gemini-flash-latest, counts as 3."""
     found = re.search(r"gemini-(\d(?:\.\d)?)", model)
     return float(found[1]) if found else 3.0
 

@@ -55,6 +55,7 @@ FAMILIES = frozenset(model_class.family for model_class in MODEL_CLASSES.values(
 
 @lru_cache(maxsize=256)
 def model_class_of(cls: type) -> ModelClass | None:
+    """Look up a chat model's class in the table. `None` if it is not supported."""
     for base in cls.__mro__:
         for name in base.__module__, base.__module__.partition(".")[0]:
             if name in MODEL_CLASSES:
@@ -63,6 +64,7 @@ def model_class_of(cls: type) -> ModelClass | None:
 
 
 def family_of(model: Any) -> str | None:
+    """Name the format of a model's replies. `None` if its class is not supported."""
     if getattr(model, "beta_use_converse_api", False):
         return "bedrock_converse"
     model_class = model_class_of(model.__class__)

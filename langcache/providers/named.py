@@ -16,7 +16,7 @@ NAMES = sorted({dialect.name for dialect in DIALECTS})
 
 
 def dialects_named(name: str) -> Iterator[Dialect]:
-    """What "provider:model" or "model" may mean. The first that has a price is the one."""
+    """Give the dialects that "provider:model" or "model" may mean. Use the first with a price."""
     provider, colon, model = name.partition(":")
     # The names of Bedrock's models and of fine-tuned ones hold colons of their own.
     if colon and "." not in provider and provider != "ft":
@@ -27,6 +27,7 @@ def dialects_named(name: str) -> Iterator[Dialect]:
 
 
 def unpriced(name: str) -> str:
+    """Word the error for a model that has no price."""
     return (
         f"No price is known for {name!r}. Give a model, or provider:model with one of "
         f"{', '.join(NAMES)}, or with another host that genai-prices lists, such as groq."

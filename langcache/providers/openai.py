@@ -24,17 +24,19 @@ WRITES_BESIDE_IMPLICIT = 3
 
 
 def version(model: str) -> tuple[int, int]:
+    """Read a GPT model's major and minor version from its name, or else give (0, 0)."""
     found = re.search(r"gpt-(\d)(?:\.(\d+))?(?!\d)", model)
     return (int(found[1]), int(found[2] or 0)) if found else (0, 0)
 
 
 def has_breakpoints(endpoint: Endpoint) -> bool:
-    """LangChain's profile knows of models whose names give no version."""
+    """Whether a model takes markers, by its version or else by LangChain's profile."""
     explicit = (endpoint.profile.get("cache") or {}).get("explicit")
     return bool(explicit) or version(endpoint.model) >= (5, 6)
 
 
 def gpt_rules(endpoint: Endpoint, ttls: tuple[int, ...]) -> Rules:
+    """Work out a GPT model's cache rules. `ttls` are those that its API offers for a marker."""
     model = endpoint.model
     if has_breakpoints(endpoint):
         return Rules(
@@ -118,6 +120,7 @@ class OpenAIChat(Chat):
         return bool(listed) and not self.marker
 
     def options(self, controls: Controls) -> Json:
+        """Choose the request's `prompt_cache_options`."""
         # The default mode also looks at earlier turns' ends, which helps after a restart. But it
         # always pays to write the last message, and that takes one of the four writes.
         if controls.writes_to_end and len(controls.ttls) <= WRITES_BESIDE_IMPLICIT:

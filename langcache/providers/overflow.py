@@ -23,7 +23,7 @@ _SIZE = re.compile(r"token|length|context|size|limit|exceed|maximum|too (long|la
 
 
 def subject_of(text: str) -> Literal["size", "other", "unknown"]:
-    """What an unfamiliar error, in lower case, seems to be about."""
+    """Guess what an unfamiliar error, in lower case, is about."""
     if _OTHER_CAUSE.search(text):
         return "other"
     return "size" if _SIZE.search(text) else "unknown"

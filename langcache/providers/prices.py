@@ -64,11 +64,13 @@ class Price:
                 raise ValueError(f"The price {name} must be a number, 0 or more, not {value!r}.")
 
     def over(self, listed: "Price") -> "Price":
+        """Fill in what this price leaves out from `listed`, scaled to this `input`."""
         scale = self.input / listed.input if self.input is not None and listed.input else 1.0
         scaled = {name: value * scale for name, value in vars(listed).items() if value is not None}
         return Price(**scaled | {k: v for k, v in vars(self).items() if v is not None})
 
     def rates(self, surcharge: float) -> Rates | None:
+        """Convert to dollars a token. `None` unless input and output both have a price."""
         if self.input is None or self.output is None:
             return None
         unit = surcharge / MILLION
@@ -108,11 +110,11 @@ class Prices:
         _listing("anthropic", "claude")  # loads the table now, not inside the first model call
 
     def rates(self, provider: str, model: str, tokens: int, at: float) -> Rates | None:
-        """The standard rates for a prompt of `tokens`, or `None` if the model is not priced."""
+        """Look up the standard rates for a prompt of `tokens`. `None` for an unpriced model."""
         return _tier(self._tiers(provider, model, at // PRICE_PERIOD_S), tokens)
 
     def thresholds(self, provider: str, model: str, at: float) -> list[int]:
-        """The prompt sizes above which the whole request gets dearer, ascending."""
+        """List the prompt sizes above which the whole request gets dearer, ascending."""
         return [size for size, _ in self._tiers(provider, model, at // PRICE_PERIOD_S)][-2::-1]
 
     def bill(self, provider: str, model: str, usage: Usage, at: float, ttl: int | None) -> Bill:
@@ -174,7 +176,7 @@ class Prices:
 
 
 def seller_of(url: str) -> str | None:
-    """Whose price list applies at an address, by genai-prices' own patterns."""
+    """Tell whose price list applies at an address, by genai-prices' own patterns."""
     from genai_prices.data_snapshot import get_snapshot
 
     sellers = (each.id for each in get_snapshot().providers if re.match(each.api_pattern, url))
@@ -182,18 +184,19 @@ def seller_of(url: str) -> str | None:
 
 
 def storage_rate(model: str) -> float | None:
-    """What Gemini charges to hold one token for a second."""
+    """Look up what Gemini charges to hold one token for a second."""
     prices = (price for family, price in GEMINI_STORAGE.items() if family in model)
     return next((price / MILLION / HOUR for price in prices), None)
 
 
 def qwen_version(model: str) -> float:
+    """Read a Qwen model's version. A name without one counts as 3."""
     found = re.search(r"qwen(\d(?:\.\d+)?)", model)
     return float(found[1]) if found else 3.0
 
 
 def qwen_reads(model: str) -> tuple[float, float]:
-    """The price of a read, as a multiple of input, with a marker and without."""
+    """Give the price of a read, as a multiple of input, with a marker and without."""
     return (0.05, 0.05) if qwen_version(model) >= 4 else (0.1, 0.2)
 
 

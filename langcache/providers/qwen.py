@@ -66,7 +66,7 @@ class Qwen(EphemeralChat):
         )
 
     def split(self, body: Json) -> Items | None:
-        """Where a marker stands for its message's end, all system messages are one item."""
+        """Split a body. Where a marker stands for a message's end, all system ones are one item."""
         items = super().split(body)
         if items and items["system"] and self.by_message:
             items["system"] = [items["system"]]

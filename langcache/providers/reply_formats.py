@@ -63,6 +63,7 @@ def _block_reason(metadata: Mapping[str, Any]) -> object:
 
 
 def reports_error(metadata: Mapping[str, Any]) -> bool:
+    """Whether a chunk's metadata says that the server failed in mid-stream."""
     return metadata.get("finish_reason") == "error"  # OpenRouter's only sign of one
 
 
@@ -75,7 +76,7 @@ class TextField(NamedTuple):
     """The tool whose argument it is, or `None` for a field of the output format."""
 
     def read(self, reply: BaseMessage) -> str:
-        """The longest text in the form, or the reply's own where a host does not enforce it."""
+        """Read the longest text in the form, or the reply's own if the host ignored the form."""
         calls, text = getattr(reply, "tool_calls", None), reply.text.strip()
         value = calls[0]["args"] if calls else _parsed(text)
         if not isinstance(value, dict):
@@ -84,12 +85,12 @@ class TextField(NamedTuple):
 
 
 def allows_text(arguments: Mapping[str, Any]) -> bool:
-    """False where the arguments force a tool call or a format."""
+    """Whether a reply may be plain text, as the arguments force no tool call or format."""
     return not (_forces_tool(arguments) or _formats(arguments))
 
 
 def text_field(arguments: Mapping[str, Any]) -> TextField | None:
-    """Where free text fits in the form that the arguments force, if they force one and it does."""
+    """Find where free text fits in the form that the arguments force, if there is such a place."""
     if not _forces_tool(arguments):
         name = _free_text(_formats(arguments))
         return TextField(name) if name else None

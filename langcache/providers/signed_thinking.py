@@ -14,7 +14,7 @@ from langcache.providers.reply_formats import THINKING
 
 
 def author(reply: BaseMessage) -> str:
-    """The name of the model that wrote a reply, or "" if it does not say."""
+    """Name the model that wrote a reply, or give "" if it does not say."""
     metadata = reply.response_metadata
     return str(metadata.get("model_name") or metadata.get("model") or "")
 
@@ -29,7 +29,10 @@ def binds_thinking(model: str) -> bool:
 
 
 def requires_thinking(model: object, arguments: Mapping[str, Any]) -> bool:
-    """A thinking budget requires a tool turn's thinking. Models that bind it take no budget."""
+    """Whether a tool turn must keep its thinking, as under a thinking budget.
+
+    Models that bind their thinking take no budget.
+    """
     return is_budgeted(arguments.get("thinking") or getattr(model, "thinking", None))
 
 
@@ -41,6 +44,7 @@ def without_thinking_blocks(content: str | list[Any]) -> str | list[Any]:
 
 
 def without_thinking(reply: BaseMessage) -> BaseMessage:
+    """Copy a stored reply without Claude's thinking. Other makers' reasoning stays."""
     content, extras = without_thinking_blocks(reply.content), reply.additional_kwargs
     if len(content) == len(reply.content) and "reasoning_details" not in extras:
         return reply

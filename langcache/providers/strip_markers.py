@@ -75,7 +75,7 @@ def _restored(blocks: list[Any]) -> str | list[Any]:
 
 
 def plain_content(content: str | list[Any]) -> list[object]:
-    """A message's content, whether or not caching middleware has marked it."""
+    """Give a message's content in one form, whether or not caching middleware has marked it."""
     blocks = [content] if isinstance(content, str) else content
     read = (b for b in blocks if isinstance(b, str) or "cachePoint" not in b)
     return [b if isinstance(b, str) else b.get("text", b) for b in read]

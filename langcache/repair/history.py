@@ -141,7 +141,10 @@ def foreign_replies(
     messages: Sequence[BaseMessage],
     replies: Sequence[int],
 ) -> set[int]:
-    """Which replies `route` did not write. `families` has each route's, the primary's first."""
+    """Find the replies that `route` did not write.
+
+    `families` has each route's, the primary's first.
+    """
 
     def author(name: Any, family: Any) -> str | None:
         """A reply from before the fallback is taken for that of the first route of its format."""
@@ -206,7 +209,7 @@ def chains_responses(model: object) -> bool:
 
 
 def unchained(messages: Sequence[BaseMessage]) -> list[BaseMessage]:
-    """Without the response ids by which OpenAI would take up its own, uncompacted copy."""
+    """Copy messages without the response ids by which OpenAI would take up its uncompacted copy."""
     return [
         m.model_copy(update={"response_metadata": without(m.response_metadata, "id")})
         for m in messages

@@ -14,15 +14,17 @@ Change = tuple[bytes, float] | None
 
 
 def name_of(table: Table[Any], key: bytes) -> str:
+    """Name a record in the shared store."""
     return _prefix(table) + key.hex()
 
 
 def encode(held: Held | None) -> Change:
+    """Encode a record for the shared store, or with `None` its deletion."""
     return held and (msgspec.msgpack.encode(held), held[1])
 
 
 def decode(table: Table[Any], value: bytes) -> Held | None:
-    """The record, or `None` if this release cannot read it. The next put then replaces it."""
+    """Decode a record. `None` if this release cannot read it, and the next put replaces it."""
     try:
         return _decoder(table).decode(value)
     except (ValueError, OverflowError, RecursionError):

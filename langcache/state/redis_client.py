@@ -31,7 +31,7 @@ _CAUSES: dict[type[Exception], str] = {
 
 
 class RedisClient:
-    """Reads and writes many keys in one round trip. It connects at its first use."""
+    """The `Client` for Redis. It reads or writes many keys in one round trip."""
 
     def __init__(self, url: str, timeout: float) -> None:
         self._url = url
@@ -69,7 +69,10 @@ class RedisClient:
         return replies if self._sharded else replies[0], leads
 
     def write(self, changes: Mapping[str, Change], expected: object, now: float) -> bool:
-        """Shards have no common transaction, so another's write in this round trip may be lost."""
+        """Write in one round trip, without checking `expected`.
+
+        Shards have no common transaction, so another's write in this round trip may be lost.
+        """
         pipeline = self._pipeline()
         for name, change in changes.items():
             if change and change[1] > now:
@@ -80,7 +83,7 @@ class RedisClient:
         return True
 
     def secret(self, offered: bytes) -> bytes | None:
-        """It has no expiry, so a Redis that evicts only expiring keys keeps it."""
+        """Offer a secret with no expiry, which a Redis that evicts only expiring keys keeps."""
         pipeline, name = self._pipeline(), NAMESPACE + "secret"
         pipeline.set(name, offered, nx=True)
         pipeline.get(name)

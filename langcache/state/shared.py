@@ -55,20 +55,21 @@ class Client(Protocol):
     def read(
         self, names: Sequence[str], lease: str | None, seconds: float, now: float
     ) -> tuple[Sequence[bytes | None], bool]:
-        """The values, and whether `lease` was free. If so, it is now taken for `seconds`."""
+        """Read values, and take `lease` for `seconds` if it is free. Says whether it was."""
 
     def write(
         self, changes: Mapping[str, Change], expected: Mapping[str, bytes | None], now: float
     ) -> bool:
-        """False, with nothing written, if it finds that an expected value has changed."""
+        """Write changes. False, with nothing written, if an expected value is seen to differ."""
 
     def secret(self, offered: bytes) -> bytes | None:
-        """The first secret that any worker offered."""
+        """Offer a secret, and get the first that any worker offered."""
 
     def explain(self, error: Exception) -> str:
-        """What went wrong, in words of our own, since the error's may quote a password."""
+        """Say what went wrong in words of our own, since the error's may quote a password."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Let go of the connections."""
 
 
 Connect = Callable[[float, Callable[[str], None]], Client]

@@ -54,7 +54,7 @@ _CAUSES: dict[object, str] = {
 
 
 class SqliteClient:
-    """Has two connections, so that a read never waits for this process's writes."""
+    """The `Client` for a file. It has two connections, so that no read waits for our own writes."""
 
     readers = 1
 
@@ -80,7 +80,7 @@ class SqliteClient:
     def write(
         self, changes: Mapping[str, Change], expected: Mapping[str, bytes | None], now: float
     ) -> bool:
-        """A deletion is written as a record that has expired."""
+        """Write in one statement, a deletion as a record that has expired."""
         rows = [(name, *(change or (b"", 0))) for name, change in changes.items()]
         statement = _WRITE.format(_slots("(?,?,?)", rows), ",(?,?)" * len(expected))
         with self._writer.use() as db:

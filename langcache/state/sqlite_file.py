@@ -42,6 +42,7 @@ class Connection:
 
     @contextmanager
     def use(self) -> Iterator[sqlite3.Connection]:
+        """Lend the connection to one thread. An error closes it, and deletes a damaged file."""
         with self.lock:
             try:
                 if self._db and self._inodes != self._on_disk():
@@ -57,6 +58,7 @@ class Connection:
                 raise
 
     def close(self) -> None:
+        """Close the connection, until its next use."""
         with self.lock:
             db, self._db = self._db, None
             if db:
@@ -113,7 +115,7 @@ class Connection:
 
 
 def result_code(error: Exception) -> int:
-    """SQLite's primary code for an error, or 0 for an error that is not SQLite's."""
+    """Give SQLite's primary code for an error, or 0 for an error that is not SQLite's."""
     return getattr(error, "sqlite_errorcode", 0) & 0xFF
 
 

@@ -39,6 +39,7 @@ class Store:
         self._lock = threading.RLock()
 
     def get(self, table: Table[V], key: Any) -> V | None:
+        """Give this process's copy of a record, or `None` if it has none or that has expired."""
         record: V | None
         if table is TEXTS:
             record = self.texts.get(key)
@@ -54,13 +55,15 @@ class Store:
     async def aload(
         self, keys: Sequence[Key], lease: bytes | None = None, seconds: float = 0.0
     ) -> bool:
+        """The async form of `load`."""
         return True
 
     def shared_secret(self) -> bytes | None:
-        """A random key that is the same for every worker. `None` if no shared store answers."""
+        """Give a random key that all workers share. `None` if no shared store answers."""
         return None
 
     async def ashared_secret(self) -> bytes | None:
+        """The async form of `shared_secret`."""
         return None
 
     def commit(self, updates: Iterable[Update]) -> None:

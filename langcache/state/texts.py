@@ -22,12 +22,13 @@ class Texts:
         forking.watch(self)
 
     def after_fork(self) -> None:
-        """The parent may have been halfway through a change, so a child starts empty."""
+        """Start empty, since the parent may have been halfway through a change."""
         self._held = Bounded(self._max_bytes)
         self._lock = threading.RLock()  # dropping a value can run a finaliser
         self._sweep: Timer | None = None
 
     def get(self, key: object) -> Any:
+        """Give a value, or `None` if it is gone. One that is read is the last to be pushed out."""
         with self._lock:
             held = self._held.get(key)
             if held is None or held[1] <= self._clock.now():
@@ -49,7 +50,7 @@ class Texts:
         self.apply(TEXTS.put(key, value, weight=size))
 
     def setdefault(self, key: object, value: object, size: int) -> Any:
-        """The value that is held already, or else this one, which is held from now on."""
+        """Give the value that is held already, or else hold this one and give that."""
         with self._lock:
             if self.get(key) is None:
                 self.put(key, value, size)
@@ -60,6 +61,7 @@ class Texts:
         self.apply(TEXTS.drop(key))
 
     def clear(self) -> None:
+        """Forget every value."""
         with self._lock:
             self._held = Bounded(self._max_bytes)
             if self._sweep:

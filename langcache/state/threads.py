@@ -22,6 +22,7 @@ class DaemonPool:
         self._changed = threading.Condition()
 
     def submit(self, work: Callable[[], T]) -> Future[T]:
+        """Queue `work` for a thread."""
         future: Future[T] = Future()
         with self._changed, suppress(RuntimeError):  # no thread can start late in an exit
             self._jobs.append((future, work))
@@ -32,7 +33,7 @@ class DaemonPool:
         return future
 
     def close(self) -> None:
-        """From now on, a thread ends as soon as it has no work."""
+        """Let each thread end as soon as it has no work."""
         with self._changed:
             self._idle_s = 0
             self._changed.notify_all()

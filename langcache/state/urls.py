@@ -13,7 +13,7 @@ _EXAMPLES = "sqlite:///relative.db or sqlite:////absolute/path.db"
 
 
 def open_store(url: str | None, clock: Clock) -> Store:
-    """The store, which connects at its first use."""
+    """Make the store that a URL names. It connects at its first use."""
     if url is None:
         return Store(clock)
     from langcache.state.shared import SharedStore
@@ -35,7 +35,7 @@ def open_store(url: str | None, clock: Clock) -> Store:
 
 
 def file_of(url: str) -> Path | None:
-    """The absolute path in a SQLite URL, or `None` for any other URL."""
+    """Read the absolute path in a SQLite URL. `None` for any other URL."""
     if not str(url).startswith("sqlite:"):
         return None
     path = str(url).removeprefix(SQLITE)

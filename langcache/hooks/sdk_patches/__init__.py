@@ -31,7 +31,7 @@ def _installed(module: str, sdk: str) -> ModuleType | None:
 def build_request(
     model_class: ModelClass, model: Any, messages: Any, arguments: Mapping[str, Any]
 ) -> SdkRequest | None:
-    """The request that the model would send, made by code that has no way to send it."""
+    """Build the request that the model would send, by code that has no way to send it."""
     module = import_module(f"{__name__}.{model_class.module}")
     request: SdkRequest | None = module.build_request(model, messages, without(arguments, "stream"))
     return request

@@ -84,7 +84,7 @@ def patch_send(
 
 
 def expected(owner: object, name: str, *parameters: str) -> Any:
-    """A private function of an SDK, or AttributeError if it has moved or takes other arguments."""
+    """Get an SDK's private function. AttributeError if it has moved or takes other arguments."""
     function = getattr(owner, name)
     found = [p for p in inspect.signature(function).parameters if p != "self"]
     if found != list(parameters):

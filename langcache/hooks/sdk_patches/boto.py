@@ -47,6 +47,7 @@ _STREAMING = re.compile(r"(-with-response)?-stream$")
 
 
 def install(sdk: str) -> None:
+    """Patch where botocore sends, and where it decides to retry."""
     client_class = import_module(f"{sdk}.client").BaseClient
     endpoint_class = import_module(f"{sdk}.endpoint").Endpoint
     send = expected(

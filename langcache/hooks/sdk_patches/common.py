@@ -26,6 +26,7 @@ _ADDRESS = ("url", "base", "endpoint", "region", "region_name", "project", "loca
 
 
 def decode_body(content: bytes | str) -> Any:
+    """Parse the JSON that an SDK has encoded."""
     try:
         return msgspec.json.decode(content)
     except msgspec.DecodeError:  # a lone surrogate, which the SDK's own encoder lets through
@@ -34,6 +35,7 @@ def decode_body(content: bytes | str) -> Any:
 
 @guard_listener
 def feed_json(text: bytes | str) -> None:
+    """Show the active call a response's body, or one event, that is still JSON text."""
     try:
         event = msgspec.json.decode(text)
     except msgspec.DecodeError:  # the SDK will say so
@@ -42,7 +44,7 @@ def feed_json(text: bytes | str) -> None:
 
 
 def account_of(model: Any) -> str:
-    """The credential that a model sends: its client's, however that was built, or else its own.
+    """Find the credential that a model sends: its client's, or else its own.
 
     One that a function supplies or refreshes may rotate, and says nothing of the account.
     """
@@ -66,7 +68,7 @@ def account_of(model: Any) -> str:
 
 
 def client_of(model: Any) -> Any:
-    """The SDK's client that a model has been given or has built, whether or not it is async."""
+    """Find the SDK's client that a model has been given or has built, whether async or not."""
     fields = vars(model)
     client = next(filter(None, map(fields.get, _CLIENTS)), None)
     if client is None:
@@ -77,7 +79,7 @@ def client_of(model: Any) -> Any:
 
 
 def address_of(model: Any) -> str:
-    """Where a model sends its requests, as far as that can be told without building one."""
+    """Tell where a model sends its requests, as far as that is known without building one."""
     client = client_of(model)
     holders = model, client, getattr(client, "meta", None)
     return repr(
@@ -91,12 +93,12 @@ def address_of(model: Any) -> str:
 
 
 def refuse_billed_headers(headers: Mapping[str, Any]) -> None:
-    """Bedrock's InvokeModel and DashScope take their guardrails in headers."""
+    """Raise `CannotWarmError` for a guardrail in a header, where Bedrock and DashScope take it."""
     if any(re.search("guardrail|datainspection", name, re.IGNORECASE) for name in headers):
         raise CannotWarmError("its guardrail may be billed apart from tokens")
 
 
 def with_session(body: Json, headers: Mapping[str, Any]) -> Json:
-    """OpenRouter takes a session in a header too, and one in the body would outrank it."""
+    """Copy OpenRouter's session from its header to the body, or one of ours would outrank it."""
     session = next((v for k, v in headers.items() if k.lower() == "x-session-id"), None)
     return {"session_id": session, **body} if isinstance(session, str) else body

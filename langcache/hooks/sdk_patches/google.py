@@ -24,6 +24,7 @@ ONCE = {"retry_options": {"attempts": 1}}
 
 
 def install(sdk: str) -> None:
+    """Patch where the SDK sends a request, and each attempt at it."""
     module = import_module(f"{sdk}._api_client")
     client_class, response_class = module.BaseApiClient, module.HttpResponse
     expected(response_class, "__init__", "headers", "response_stream", "byte_stream")
@@ -50,6 +51,7 @@ async def _book_attempt(
 
 
 def build_request(model: Any, messages: Any, arguments: Json) -> SdkRequest | None:
+    """Build the request that the model would send, or `None` if it is not generateContent."""
     if hasattr(model, "_use_interactions_api") and model._use_interactions_api(arguments):
         return None
     sdk, client = import_module("google.genai.models"), model.client._api_client

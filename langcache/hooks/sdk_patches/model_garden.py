@@ -13,6 +13,7 @@ renew = stainless.renew
 
 
 def install(sdk: str) -> None:
+    """Patch the anthropic SDK, and let a fallback limit the model's own retries."""
     module: Any = import_module("langchain_google_vertexai.model_garden")
     create = module._create_retry_decorator
     stainless.install(sdk)
@@ -28,5 +29,6 @@ def install(sdk: str) -> None:
 
 
 def build_request(model: Any, messages: Any, arguments: Json) -> SdkRequest:
+    """Build the request that ChatAnthropicVertex would send."""
     payload = model._format_params(messages=messages, **arguments)
     return stainless.request_from(payload, "messages", model)

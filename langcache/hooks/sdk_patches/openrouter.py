@@ -27,6 +27,7 @@ PARAMETERS = ("hook_ctx", "request", "is_error_status_code", "stream", "retry_co
 
 
 def install(sdk: str) -> None:
+    """Patch where the SDK sends, parses a response and backs off."""
     module: Any = import_module(f"{sdk}.chat")
     error_class = import_module(f"{sdk}.errors").OpenRouterError
     send = expected(module.Chat, "do_request", *PARAMETERS)
@@ -68,6 +69,7 @@ def install(sdk: str) -> None:
 
 
 def build_request(model: Any, messages: Any, arguments: Json) -> SdkRequest:
+    """Build the request that ChatOpenRouter would send."""
     turns, options = model._create_message_dicts(messages, arguments.pop("stop", None))
     chat_request = import_module("openrouter.components").ChatRequest
     given = chat_request.model_validate({**options, **arguments, "messages": turns})

@@ -24,7 +24,10 @@ class HTTPStatusError(Exception):
 
 
 def watch(owner: object, name: str, watcher: Callable[..., Coroutine[Any, Any, Any]]) -> None:
-    """During a send, `watcher` gets the sender, a way to proceed, and the function's arguments."""
+    """Patch a function that an SDK calls for each attempt or retry, if it is still there.
+
+    During a send, `watcher` gets the sender, a way to proceed, and the function's arguments.
+    """
     original: Any = getattr(owner, name, None)
 
     def offer(blocking: bool, kept: list[Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -39,7 +42,10 @@ def watch(owner: object, name: str, watcher: Callable[..., Coroutine[Any, Any, A
 
 
 async def back_off(sender: Sender, proceed: Proceed, *args: Any, **kwargs: Any) -> Any:
-    """For a function that an SDK calls between attempts, with the response or in an `except`."""
+    """Watch an SDK's pause between two attempts: end one record, and open the next.
+
+    The SDK calls it with the failed response, or else inside an `except`.
+    """
     response = kwargs.get("response")
     error = sys.exception() if response is None else HTTPStatusError(response.status_code)
     sender.end_attempt(error or ConnectionError())

@@ -36,6 +36,7 @@ _read_by: dict[str, tuple[Any, Any]] = {}
 
 @cache
 def install(sdk: str) -> None:
+    """Patch where the SDK sends, parses a response and backs off."""
     clients, types = import_module(f"{sdk}._base_client"), import_module(f"{sdk}._types")
     bases = clients.SyncAPIClient, clients.AsyncAPIClient
     for base in bases:
@@ -68,6 +69,7 @@ def _see_data(client: Any, data: Any, *args: Any, **kwargs: Any) -> None:
 
 
 def build_request(model: Any, messages: Any, arguments: Json) -> SdkRequest:
+    """Build the request that ChatAnthropic, ChatOpenAI or a subclass would send."""
     payload = model._get_request_payload(messages, **arguments)
     api = "responses" if "input" in payload else "chat"
     return request_from(payload, api if hasattr(model, "root_client") else "messages", model)
@@ -125,7 +127,7 @@ def _request(api: str, client: Any, model: Any, body: Json, resender: Any) -> Sd
 
 @cache
 def _cloud_of(client_class: type) -> str:
-    """A cloud's client may be given any address, so its class says more than its host."""
+    """Name a client's cloud, as a prefix for its API, by its class: its host may be anything."""
     names = " ".join(base.__name__ for base in client_class.__mro__)
     return next((f"{cloud.lower()}-" for cloud in CLOUDS if f"Anthropic{cloud}" in names), "")
 
