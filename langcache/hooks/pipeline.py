@@ -144,6 +144,8 @@ class _Invocation:
     def __init__(self, pipeline: Pipeline, call: ModelCall) -> None:
         self._engine, self._io, self._call = pipeline.engine, pipeline.io, call
         self._intercepted = pipeline.intercepted
+        self._kept = pipeline.intercepted.kept if pipeline.intercepted else []
+        """The guard's answer. A failed attempt clears it before any function of ours can fail."""
         self._active = ActiveCall(pipeline.engine, call.context, call.model, call.messages)
         self._response = Response()
         self._usage: UsageMetadata | None = None
@@ -156,7 +158,7 @@ class _Invocation:
         is_callers = outer is not None and outer.kind == call.context.kind  # not, say, a summary
         method, streams = await self._bound_method(outer if is_callers else None)
         # The guard can only use an answer to the caller's call, in the form that was asked for.
-        kept = outer.kept if outer and is_callers and outer.streams == streams else []
+        kept = self._kept if outer and is_callers and outer.streams == streams else []
         response.on_end(self._end)
         if streams:
             response.stream, response.pull = method(), self._pull
@@ -197,10 +199,13 @@ class _Invocation:
         try:
             try:
                 response.result = method() if self._io.blocking else await method()
+            except Exception as error:
+                self._kept.clear()
+                self._hand_to_caller(error)
+                raise
             finally:
                 ACTIVE.reset(token)
         except BaseException as error:
-            self._hand_to_caller(error)
             response.end(error)
             raise
         kept.append(response.result)
@@ -217,6 +222,7 @@ class _Invocation:
             try:
                 chunk = next(stream, None) if self._io.blocking else await anext(stream, None)
             except Exception as error:
+                self._kept.clear()
                 self._hand_to_caller(error)
                 raise
             finally:
@@ -231,12 +237,8 @@ class _Invocation:
                 continue
             return chunk  # type: ignore[no-any-return]
 
-    def _hand_to_caller(self, error: BaseException) -> None:
+    def _hand_to_caller(self, error: Exception) -> None:
         """Mark an error of the model's own code as one that the guard must let through."""
-        if not isinstance(error, Exception):
-            return
-        if self._intercepted:  # an attempt that failed is no answer
-            self._intercepted.kept.clear()
         if (sender := self._active.sender) and sender.note:
             error.add_note(sender.note)
         for_caller(error)
