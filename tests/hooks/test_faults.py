@@ -6,6 +6,7 @@ import re
 import sys
 import threading
 from contextlib import contextmanager
+from functools import lru_cache, partial
 from pathlib import Path
 
 import pytest
@@ -28,7 +29,9 @@ OUTERMOST = re.compile(
 """Other libraries call these, so nothing of ours could catch what they raise."""
 ANSWER = "The whole of the right answer."
 PROMPT = [SystemMessage(text(2400, "system")), HumanMessage("Hi")]
-tried = set()
+BY_STYLE = ("hooks/", "engine/stages", "engine/sender")
+"""Only these files depend on how the model is called. Decisions and records do not."""
+OPTIONS = {"keep_alive": True, "gemini_cache_objects": True}
 
 
 class InjectedError(Exception):
@@ -72,43 +75,72 @@ STYLES = {
 }
 
 
-def fail_in_turn(fake, style, prepare, answers=1, only="", **options):
-    """`prepare` takes a cache and returns the call. A function fails before or after an answer."""
+def answered(fake):
+    return sum(request.status == 200 for request in fake.requests)
+
+
+def attempt(fake, prepare, style, see, answers=1, **options):
+    """Make one call under `tracing`. `prepare` takes a cache and a style, and returns the call."""
     fake.respond = lambda request: ANSWER
-    escaped = []
+    with LangCache(clock=fake.clock, **options) as cache:
+        fake.recover(), fake.evict()
+        call = prepare(cache, style)
+        fake.requests.clear()
+        with tracing(see):
+            given = call()
+        writers = cache._engine.fan_out.writers.values()
+        assert given == ANSWER
+        assert answered(fake) <= answers, "paid twice"
+        assert all(writer.readable.done() for writer in writers), "others would wait"
 
-    def answered():
-        return sum(request.status == 200 for request in fake.requests)
 
-    def attempt(see):
-        with LangCache(clock=fake.clock, **options) as cache:
-            fake.recover(), fake.evict()
-            call = prepare(cache)
-            fake.requests.clear()
-            with tracing(see):
-                given = call()
-            writers = cache._engine.fan_out.writers.values()
-            assert given == ANSWER
-            assert answered() <= answers, "paid twice"
-            assert all(writer.readable.done() for writer in writers), "others would wait"
-
+def path_of(fake, prepare, style, **options):
+    """The names of the functions that a call runs, by their code and the answers before them."""
     found = {}
-    attempt(lambda name, code: False)  # the first call imports and patches
-    attempt(lambda name, code: found.update({(code, answered()): name}))
+
+    def note(name, code):
+        found[code, answered(fake)] = name
+
+    attempt(fake, prepare, style, lambda *_: False, **options)  # the first call imports and patches
+    attempt(fake, prepare, style, note, **options)
     assert len(found) > 100
-    for (target, after), name in found.items():
-        # Decisions and records do not depend on how the model is called.
-        key = (
-            target,
-            after,
-            style if name.startswith(("hooks/", "engine/stages", "engine/sender")) else None,
-        )
-        if key not in tried and re.search(only, name) and not name.endswith(("comp>", "expr>")):
-            tried.add(key)
-            try:
-                attempt(lambda _, code: code is target and answered() >= after)  # noqa: B023
-            except Exception as error:
-                escaped.append(f"{name}, after {after} answers: {error!r:.80}")
+    return found
+
+
+def plain_call(model, cache, style):
+    wrapped = cache.wrap(model)
+    return lambda: STYLES[style](wrapped, PROMPT)
+
+
+@lru_cache
+def plain_path(style):
+    """What `test_on_each_sdk` covers on its first route."""
+    fake = FakeProvider()
+    return path_of(fake, partial(plain_call, ROUTES["anthropic"].model(fake)), style, **OPTIONS)
+
+
+def fail_in_turn(fake, style, prepare, *, is_plain=False, only="", **options):
+    """Fail each function on a call's path, before or after an answer, unless another test does.
+
+    That is the plain call's test in this style, or this same test with `invoke`.
+    """
+    path, escaped = path_of(fake, prepare, style, **options), []
+    covered = set() if is_plain else set(plain_path(style))
+    if style != "invoke" and not only:
+        invoked = path_of(fake, prepare, "invoke", **options)
+        covered |= {key for key, name in invoked.items() if not name.startswith(BY_STYLE)}
+    for (target, after), name in path.items():
+        if (target, after) in covered or name.endswith(("comp>", "expr>")):
+            continue
+
+        def fails(_, code, target=target, after=after):
+            return code is target and answered(fake) >= after
+
+        try:
+            if re.search(only, name):
+                attempt(fake, prepare, style, fails, **options)
+        except Exception as error:
+            escaped.append(f"{name}, after {after} answers: {error!r:.80}")
     assert not escaped, "\n".join(escaped)
 
 
@@ -128,20 +160,15 @@ def no_hidden_fault():
     ],
 )
 def test_on_each_sdk(route, style, fake):
-    model = ROUTES[route].model(fake)
-
-    def prepare(cache):
-        wrapped = cache.wrap(model)
-        return lambda: STYLES[style](wrapped, PROMPT)
-
-    fail_in_turn(fake, style, prepare, keep_alive=True, gemini_cache_objects=True)
+    prepare = partial(plain_call, ROUTES[route].model(fake))
+    fail_in_turn(fake, style, prepare, is_plain=route == "anthropic", **OPTIONS)
 
 
 @pytest.mark.parametrize("style", STYLES)
 def test_in_a_later_turn_that_is_compacted(style, fake):
     model = ROUTES["anthropic"].model(fake)
 
-    def prepare(cache):
+    def prepare(cache, style):
         wrapped = cache.wrap(model, compact=Compaction(trigger=3000, keep=100))
         history = [PROMPT[0], HumanMessage(text(400))]
         history += wrapped.invoke(history), HumanMessage(text(600)), ("ai", "Yes."), "Go on."
@@ -155,7 +182,7 @@ def test_in_a_later_turn_that_is_compacted(style, fake):
 def test_in_a_fallback(outage, style, fake):
     models = [ROUTES[name].model(fake) for name in ("anthropic", "openai-chat")]
 
-    def prepare(cache):
+    def prepare(cache, style):
         if outage:
             fake.fail(Fault(status=529), provider="anthropic")
         routed = cache.fallback(*models)
@@ -178,14 +205,15 @@ def test_in_a_wrapped_function(style, fake):
         async for chunk in model.astream(PROMPT):
             yield chunk
 
-    node, use = {
+    nodes = {
         "invoke": (lambda: model.invoke(PROMPT), lambda reply: reply.text),
         "stream": (stream, lambda chunks: "".join(chunk.text for chunk in chunks)),
         "ainvoke": (ainvoke, lambda reply: asyncio.run(reply).text),
         "astream": (astream, lambda chunks: asyncio.run(joined(chunks))),
-    }[style]
+    }
 
-    def prepare(cache):
+    def prepare(cache, style):
+        node, use = nodes[style]
         wrapped = cache.wrap(node)
         return lambda: use(wrapped())
 
@@ -196,7 +224,7 @@ def test_in_a_wrapped_function(style, fake):
 def test_in_middleware(style, fake):
     model, backup = (ROUTES[name].model(fake) for name in ("anthropic", "openai-chat"))
 
-    def prepare(cache):
+    def prepare(cache, style):
         agent = create_agent(model, middleware=[cache.middleware(fallback=[backup])])
         run = agent.invoke if style == "invoke" else lambda state: asyncio.run(agent.ainvoke(state))
         return lambda: run({"messages": PROMPT})["messages"][-1].text
@@ -208,7 +236,7 @@ def test_in_a_fan_out():
     fake = FakeProvider(latency=0.5)
     model = ROUTES["anthropic"].model(fake)
 
-    def prepare(cache):
+    def prepare(cache, style):
         wrapped = cache.wrap(model)
         return lambda: asyncio.run(wrapped.abatch([PROMPT, [PROMPT[0], "Hello"]]))[1].text
 
