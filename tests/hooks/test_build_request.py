@@ -79,3 +79,18 @@ async def test_a_model_with_only_an_async_client(fake, cache, sent):
     built = build_request(model_class_of(type(model)), model, HISTORY, {})
     await cache.wrap(model).ainvoke(HISTORY)
     assert essentials(sent[0]) == essentials(built)
+
+
+@pytest.mark.parametrize("name", ["converse", "invoke_model"])
+def test_building_for_bedrock_runs_no_subclass_s_method_and_logs_no_error(fake, name, caplog):
+    model = route(fake, name, streaming=True) if name == "invoke_model" else route(fake, name)
+    client = model.client
+
+    class SendsItsOwnWay(type(model)):
+        def _generate(self, *args, **kwargs):
+            raise AssertionError("This might have sent a request.")
+
+    object.__setattr__(model, "__class__", SendsItsOwnWay)
+    built = build_request(model_class_of(SendsItsOwnWay), model, [SYSTEM, HISTORY[-1]], {})
+    assert built.body["messages"] and model.client is client
+    assert not fake.requests and not caplog.records
