@@ -122,12 +122,8 @@ class LangCache:
         clock = clock or own_clock
         if not isinstance(clock, Clock):
             raise TypeError("clock must have the methods now, sleep, asleep and call_at.")
-        if not (on_call is None or callable(on_call)) or inspect.iscoroutinefunction(on_call):
-            raise TypeError("on_call must be a function that takes a Call, and not async.")
-        if not (on_request is None or callable(on_request)) or inspect.iscoroutinefunction(
-            on_request
-        ):
-            raise TypeError("on_request must be a function that takes a dict, and not async.")
+        _check_listener("on_call", on_call, "a Call")
+        _check_listener("on_request", on_request, "a dict")
         labels = check_labels(labels)
         notices, price_list = WarnOnce(), Prices(prices)
         sinks: dict[str, Sink] = {
@@ -185,14 +181,14 @@ class LangCache:
             INSTALLED.handler = None
 
     def wrap(self, target: T, *, compact: Compaction | None = None) -> T:
-        """The same node function, compiled graph, chain or chat model, with the handler on it."""
+        """Copy a node function, compiled graph, chain or chat model, with the handler on it."""
         wrapped: T = wrap(target, self._handler(compact))
         return wrapped
 
     def middleware(
         self, *, compact: Compaction | None = None, fallback: "Sequence[Model]" = ()
     ) -> "LangCacheMiddleware":
-        """For `create_agent` and deepagents, at any place in the list.
+        """Make middleware for `create_agent` and deepagents, for any place in the list.
 
         Args:
             fallback: Routes to put behind the agent's own model, as `LangCache.fallback` does.
@@ -216,7 +212,7 @@ class LangCache:
         stall_timeout: float | None = None,
         answer_timeout: float = 600.0,
     ) -> "FallbackModel":
-        """A chat model that falls back from `primary` to the others, and knows what that costs.
+        """Make a chat model that falls back from `primary` to the others, and knows the cost.
 
         While `max_wait`, `max_retries` and `stall_timeout` are all unset, a call that every route
         has failed still gets the retries that their SDKs would have made.
@@ -251,7 +247,7 @@ class LangCache:
     def summarizer(
         self, *, model: BaseChatModel | str, instruction: str = INSTRUCTION
     ) -> Runnable[list[AnyMessage], str]:
-        """For `SummarizationMiddleware(summarizer=...)`: a summary that reads the warm cache.
+        """Make a `summarizer` for `SummarizationMiddleware` that reads the warm cache.
 
         `model` gets a transcript when this process did not send the conversation's last request.
         """
@@ -260,7 +256,7 @@ class LangCache:
         return summarizer([self.handler, self._installed], model, instruction)
 
     def read_summary(self, messages: Sequence[AnyMessage]) -> str | None:
-        """The summary that a model would now see. `messages` must include the system prompt."""
+        """Read the summary that a model would now see. `messages` must have the system prompt."""
         from langcache.compaction.history import History
 
         return History([*messages], None, self._engine, object()).record.summary
@@ -282,12 +278,12 @@ class LangCache:
         return await prewarm(engine, engine.asynchronous, model, messages, metadata or {})
 
     def report(self, /, **labels: object) -> Report:
-        """The ledger so far: all of it, or narrowed by labels or by keys such as `thread`."""
+        """Report on the calls so far: all, or narrowed by labels or by keys such as `thread`."""
         report = self._engine.ledger.report()
         return report.where(**labels) if labels else report
 
     def excerpt(self, call: Call) -> str | None:
-        """The prompt's text around the change that caused a call's miss, before and after.
+        """Show the prompt's text around the change that caused a call's miss, before and after.
 
         `None` if no text changed, or this process no longer holds it.
         """
@@ -330,3 +326,8 @@ def _amount(name: str, value: float) -> float:
     if type(value) not in (int, float) or not 0 <= value < math.inf:
         raise ValueError(f"{name} must be a number, 0 or more, not {value!r}.")
     return value
+
+
+def _check_listener(name: str, listener: object, takes: str) -> None:
+    if not (listener is None or callable(listener)) or inspect.iscoroutinefunction(listener):
+        raise TypeError(f"{name} must be a function that takes {takes}, and not async.")

@@ -13,8 +13,7 @@ from langcache import forking
 from langcache.clock import schedule
 from langcache.engine.engine import Engine
 from langcache.engine.sender import Sender
-from langcache.gemini_objects import policy as storage
-from langcache.gemini_objects import requests as gemini_objects
+from langcache.gemini_objects import policy, requests
 from langcache.ledger.booking import charge, new_call
 from langcache.ledger.ledger import Sink
 from langcache.ledger.records import Call
@@ -37,7 +36,7 @@ REFUSALS = Table("refused object", bool, capacity=1024, lifetime=HOUR)
 class StoredObject:
     """An object that this process pays for."""
 
-    content: gemini_objects.CachedContent
+    content: requests.CachedContent
     tokens: int
     owner: object
     """The chat model, which closes its client when it is collected."""
@@ -71,6 +70,7 @@ class CacheObjects:
         schedule(self._clock, when, partial(self._review, key, stored))
 
     def release(self, key: bytes, stored: StoredObject, *, exists: bool = True) -> None:
+        """Stop using an object, delete it if it `exists`, and book the rest of its fee."""
         if self.held.get(key) is not stored or not self.held.pop(key, None):
             return
         until, name = self._clock.now(), stored.content.name
@@ -78,23 +78,22 @@ class CacheObjects:
             if exists:
                 stored.content.delete()
         except Exception as error:
-            if not gemini_objects.is_gone(error):
+            if not requests.is_gone(error):
                 until = stored.expires
                 message = "Could not delete the Gemini cache object %s. It expires within an hour."
                 self._notices.warn(name, message, name)
         self._book(stored, until)
 
     def close(self) -> None:
+        """Delete every object, and allow no more."""
         self.closed = True
         for key, stored in self.held.copy().items():
             self.release(key, stored)
 
     def _review(self, key: bytes, stored: StoredObject) -> None:
         now = self._clock.now()
-        if (
-            self.held.get(key) is not stored
-            or (ttl := round(stored.wanted_until - now)) <= 2 * MARGIN_S
-        ):
+        ttl = round(stored.wanted_until - now)
+        if self.held.get(key) is not stored or ttl <= 2 * MARGIN_S:
             return self.release(key, stored)
         try:
             stored.content.extend(ttl)
@@ -120,13 +119,13 @@ class ObjectUse:
         self._engine, self._dialect, request = sender.engine, sender.dialect, sender.request
         self._now, self._rate = self._engine.clock.now(), storage_rate(request.model) or 0.0
         self._account = PRIVATE + self._engine.digest((request.url + request.account).encode())
-        self._prefixes = gemini_objects.prefixes_of(
+        self._prefixes = requests.prefixes_of(
             body, [self._account.hex(), sender.context.origin.tenant]
         )
         self._keys, found = self._prefixes.keys, self._prefixes.longest_seen(self._engine.store)
         self._seen: int | None
         self._stored: StoredObject | None
-        self._seen, self._demand = found or (None, storage.Demand(0, self._now))
+        self._seen, self._demand = found or (None, policy.Demand(0, self._now))
         self._rates = self._engine.prices.rates(
             self._dialect.price_list, request.model, self._demand.tokens, self._now
         )
@@ -136,6 +135,7 @@ class ObjectUse:
         self._learned = False
 
     def wants_object(self) -> bool:
+        """Whether to store this request's prefix before it is sent."""
         if self._seen is None or self._rates is None or not self._rate:
             return False
         key, held = self._keys[self._seen], self._stored.tokens if self._stored else 0
@@ -145,10 +145,11 @@ class ObjectUse:
             and key not in self._objects.held
             and len(self._objects.held) < MAX_OBJECTS
             and not any(self._engine.store.get(REFUSALS, k) for k in (self._account, *self._keys))
-            and storage.worth_storing(self._demand, self._now, held, self._rates, self._rate)
+            and policy.worth_storing(self._demand, self._now, held, self._rates, self._rate)
         )
 
-    def create(self, api: gemini_objects.Api) -> None:
+    def create(self, api: requests.Api) -> None:
+        """Store the prefix, unless another call is doing so. A failure is booked, not raised."""
         assert self._seen is not None
         objects, engine, key = self._objects, self._engine, self._keys[self._seen]
         if objects.creating.setdefault(key, self) is not self:
@@ -157,7 +158,7 @@ class ObjectUse:
             if key not in objects.held:
                 self._create(api, key, self._seen)
         except Exception as error:
-            refused = key if gemini_objects.refuses_content(error) else self._account
+            refused = key if requests.refuses_content(error) else self._account
             engine.store.commit([REFUSALS.put(refused, True)])
             self._book_failure("storage", error)
             message = "Could not create a cache object for %s (%s). The next try is in an hour."
@@ -167,14 +168,14 @@ class ObjectUse:
             del objects.creating[key]
 
     def shortened(self) -> Json | None:
-        """The request with an object in place of what that holds, if there is one."""
+        """Copy the request with an object in place of what that holds, if there is one."""
         if stored := self._stored:
             stored.wanted_until = max(stored.wanted_until, self._now + self._hold_time())
         return stored.content.in_place_of(self._body, self._count) if stored else None
 
     def lost(self, error: Exception) -> bool:
         """Whether the object has expired, so that the whole prompt must be sent."""
-        if self._stored is None or not gemini_objects.is_gone(error):
+        if self._stored is None or not requests.is_gone(error):
             return False
         self._objects.release(self._keys[self._count], self._stored, exists=False)
         self._stored = None
@@ -182,21 +183,22 @@ class ObjectUse:
         return True
 
     def learn(self, usage: Usage | None) -> None:
+        """Record how well the prefix was served, and give up objects that now cost more."""
         if self._learned or usage is None or usage.several_passes:
             return
         self._learned, store, stored, now = True, self._engine.store, self._stored, self._now
-        store.commit(storage.learn(self._prefixes, self._seen, store, usage, now, bool(stored)))
+        store.commit(policy.learn(self._prefixes, self._seen, store, usage, now, bool(stored)))
         if stored and self._seen is not None:
-            stored.forgone = storage.forgone(stored.forgone, stored.tokens, self._demand, now)
+            stored.forgone = policy.forgone(stored.forgone, stored.tokens, self._demand, now)
             for key in self._keys if stored.forgone > stored.tokens else ():
                 if each := self._objects.held.get(key):  # a shorter one would do worse
                     each.wanted_until = 0.0
                     self._objects.review(key, each, self._engine.clock.now() + MARGIN_S)
 
-    def _create(self, api: gemini_objects.Api, key: bytes, count: int) -> None:
+    def _create(self, api: requests.Api, key: bytes, count: int) -> None:
         engine, objects, ttl = self._engine, self._objects, round(self._hold_time())
         now, record = engine.clock.now(), self._record("storage")
-        content = gemini_objects.create(api, self._sender.request.url, self._body, count, ttl)
+        content = requests.create(api, self._sender.request.url, self._body, count, ttl)
         tokens = content.tokens or self._demand.tokens
         objects.held[key] = self._stored = StoredObject(
             content=content,
@@ -214,13 +216,13 @@ class ObjectUse:
         call = replace(record, reason="stored a prefix that the implicit cache misses")
         engine.ledger.price(call, Usage(tokens, read=0, written=tokens), self._dialect.price_list)
         engine.ledger.add(call, self._stored.observers)
-        engine.store.commit([storage.DEMANDS.put(key, self._demand._replace(tokens=tokens))])
+        engine.store.commit([policy.DEMANDS.put(key, self._demand._replace(tokens=tokens))])
         if objects.closed:
             objects.close()
 
     def _hold_time(self) -> float:
         assert self._rates
-        return storage.hold_time(self._demand, self._now, self._rates, self._rate)
+        return policy.hold_time(self._demand, self._now, self._rates, self._rate)
 
     def _record(self, kind: CallKind) -> Call:
         context = CallContext(origin=self._sender.context.origin, kind=kind)
@@ -236,13 +238,12 @@ _by_engine: WeakKeyDictionary[Engine, CacheObjects] = WeakKeyDictionary()
 
 
 def use_of(sender: Sender, body: Json | None) -> ObjectUse | None:
-    """`None` unless objects are allowed, the request is ours to change and its model has them."""
+    """Begin a request's use of objects, if they are allowed and its model has them.
+
+    `body` is `None` for a request that is not ours to change.
+    """
     engine = sender.engine
-    if (
-        body
-        and engine.settings.gemini_cache_objects
-        and gemini_objects.has_objects(sender.request.model)
-    ):
+    if body and engine.settings.gemini_cache_objects and requests.has_objects(sender.request.model):
         objects = _by_engine.get(engine) or _by_engine.setdefault(engine, CacheObjects(engine))
         return None if objects.closed else ObjectUse(objects, sender, body)
     return None

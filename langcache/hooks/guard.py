@@ -24,13 +24,16 @@ _faults = WarnOnce()
 
 
 def _on_fault(error: Exception) -> None:
-    try:
+    """Log a fault once, and free the calls that wait for this one. It never raises."""
+    with suppress(Exception):
         _faults.fault("handling a call", error)
-    finally:
+    with suppress(Exception):
         release_all()
 
 
 def guard_call(original: Function, ours: Ours) -> Function:
+    """Wrap a blocking function, offering each call to `ours`."""
+
     def guarded(*args: Any, **kwargs: Any) -> Any:
         kept: list[Any] = []
         try:
@@ -39,14 +42,15 @@ def guard_call(original: Function, ours: Ours) -> Function:
         except Exception as error:
             if FOR_CALLER in vars(error):
                 raise
-            with suppress(Exception):
-                _on_fault(error)
+            _on_fault(error)
         return kept[-1] if kept else original(*args, **kwargs)
 
     return guarded
 
 
 def guard_async_call(original: Function, ours: Ours) -> Function:
+    """Wrap a coroutine function, offering each call to `ours`."""
+
     async def guarded(*args: Any, **kwargs: Any) -> Any:
         kept: list[Any] = []
         try:
@@ -55,15 +59,14 @@ def guard_async_call(original: Function, ours: Ours) -> Function:
         except Exception as error:
             if FOR_CALLER in vars(error):
                 raise
-            with suppress(Exception):
-                _on_fault(error)
+            _on_fault(error)
         return kept[-1] if kept else await original(*args, **kwargs)
 
     return guarded
 
 
 def guard_stream(original: Function, ours: Ours) -> Function:
-    """Here the coroutine returns a `Response`, and keeps one."""
+    """Wrap a generator function. Here the coroutine of `ours` returns and keeps a `Response`."""
 
     def guarded(*args: Any, **kwargs: Any) -> Iterator[Any]:
         kept: list[Any] = []
@@ -82,8 +85,7 @@ def guard_stream(original: Function, ours: Ours) -> Function:
         except Exception as error:
             if FOR_CALLER in vars(error):
                 raise
-            with suppress(Exception):
-                _on_fault(error)
+            _on_fault(error)
         yield from kept[-1].pending if kept else ()
         yield from kept[-1].stream if kept else original(*args, **kwargs)
 
@@ -91,6 +93,8 @@ def guard_stream(original: Function, ours: Ours) -> Function:
 
 
 def guard_async_stream(original: Function, ours: Ours) -> Function:
+    """Wrap an async generator function, as `guard_stream` does."""
+
     async def guarded(*args: Any, **kwargs: Any) -> AsyncIterator[Any]:
         kept: list[Any] = []
         try:
@@ -108,8 +112,7 @@ def guard_async_stream(original: Function, ours: Ours) -> Function:
         except Exception as error:
             if FOR_CALLER in vars(error):
                 raise
-            with suppress(Exception):
-                _on_fault(error)
+            _on_fault(error)
         for chunk in kept[-1].pending if kept else ():
             yield chunk
         async with aclosing(kept[-1].stream if kept else original(*args, **kwargs)) as rest:
@@ -120,20 +123,19 @@ def guard_async_stream(original: Function, ours: Ours) -> Function:
 
 
 def guard_listener(listener: Function) -> Function:
-    """For a function of ours that another library's code calls, and whose result nobody needs."""
+    """Wrap a function of ours whose result nobody needs, so that it never raises."""
 
     def guarded(*args: Any, **kwargs: Any) -> None:
         try:
             listener(*args, **kwargs)
         except Exception as error:
-            with suppress(Exception):
-                _on_fault(error)
+            _on_fault(error)
 
     return guarded
 
 
 def guard_before(original: Function, ours: Function) -> Function:
-    """`ours` sees the arguments first. Unless it gives `None`, that is the answer."""
+    """Wrap `original`, so that `ours` answers first, unless it gives `None` or fails."""
 
     @wraps(original)
     def guarded(*args: Any, **kwargs: Any) -> Any:
@@ -141,8 +143,7 @@ def guard_before(original: Function, ours: Function) -> Function:
             if (answer := ours(*args, **kwargs)) is not None:
                 return answer
         except Exception as error:
-            with suppress(Exception):
-                _on_fault(error)
+            _on_fault(error)
         return original(*args, **kwargs)
 
     return guarded
@@ -158,29 +159,29 @@ def or_else(default: Function) -> Callable[[F], F]:
 
 
 def guard_events(original: Function, listener: Function) -> Function:
-    """Shows `listener` each event that `original` yields, with its arguments."""
+    """Wrap a generator function, showing `listener` each event and the function's arguments."""
 
     def guarded(*args: Any) -> Iterator[Any]:
         for event in original(*args):
             try:
                 listener(event, *args)
             except Exception as error:
-                with suppress(Exception):
-                    _on_fault(error)
+                _on_fault(error)
             yield event
 
     return guarded
 
 
 def guard_async_events(original: Callable[[], Any], listener: Function) -> Function:
+    """Wrap an async generator function, showing `listener` each event."""
+
     async def guarded() -> AsyncIterator[Any]:
         async with aclosing(original()) as events:
             async for event in events:
                 try:
                     listener(event)
                 except Exception as error:
-                    with suppress(Exception):
-                        _on_fault(error)
+                    _on_fault(error)
                 yield event
 
     return guarded

@@ -16,9 +16,9 @@ from msgspec.structs import replace
 from langcache import collector
 from langcache.engine.engine import Engine
 from langcache.engine.stages import Stage
-from langcache.hooks import model_patches, runs
+from langcache.hooks import model_patches, runs, stack
 from langcache.hooks.guard import or_else
-from langcache.hooks.origin import context_of, note_caller, with_thread
+from langcache.hooks.origin import context_of, note_caller
 from langcache.hooks.pipeline import book_unreached
 from langcache.hooks.tracing import trace_for
 from langcache.ledger.booking import new_call
@@ -57,7 +57,7 @@ register_configure_hook(cast(Any, INSTALLED), inheritable=True)
 
 
 def context_outside_run(engine: Engine, metadata: Mapping[str, Any]) -> CallContext:
-    """For a request of our own, such as a prewarm, which an installed cache must see too."""
+    """Describe a request of our own, such as a prewarm, which an installed cache must see too."""
     installed = INSTALLED.handler
     others = [runs.Run(installed, (), metadata)] if isinstance(installed, Handler) else []
     return runs.shared(engine, context_of(engine, metadata), others)
@@ -78,7 +78,7 @@ class Handler(runs.BaseHandler):
         _handlers[self._id] = self
 
     def with_stages(self, *stages: Stage) -> "Handler":
-        """A handler that also runs these, outermost first."""
+        """Make a handler that also runs these stages, outermost first."""
         collector.watch()  # a stage runs in every mode
         handler = Handler(self.engine, self.precedence + len(stages))
         handler.stages, handler.plain = (*self.stages, *stages), self.plain
@@ -97,7 +97,7 @@ class Handler(runs.BaseHandler):
         return _unpickled, (self._id,)
 
     def ambient(self) -> BaseCallbackHandler:
-        """What to set `AMBIENT` to. A plain wrapper inside a compacting one changes nothing."""
+        """Choose the value of `AMBIENT`. A plain wrapper inside a compacting one leaves it."""
         outer = AMBIENT.get()
         return outer if isinstance(outer, Handler) and outer.plain is self else self
 
@@ -110,14 +110,17 @@ class Handler(runs.BaseHandler):
         metadata: dict[str, Any] | None = None,
         **kwargs: Any,
     ) -> None:
+        """Announce a model's run, and patch that model's class if it is new."""
         structured = "ls_structured_output_format" in (kwargs.get("options") or ())
-        run = runs.Run(
-            self, messages[0], with_thread(metadata or {}), run_id, structured=structured
-        )
-        if run.context.mode != "off" and (trace := trace_for(run_id, run.context.kind)):
+        metadata = metadata or {}
+        if "thread_id" not in metadata and (thread := stack.configured_thread()) is not None:
+            metadata = metadata | {"thread_id": thread}
+        run = runs.Run(self, messages[0], metadata, run_id, structured=structured)
+        handlers = stack.handlers_of_run() if run.context.mode != "off" else ()
+        if len(handlers) > 1 and (trace := trace_for(handlers, run_id, run.context.kind)):
             origin = run.context.origin._replace(observers=(trace.add,))
             run.context = replace(run.context, origin=origin)
-        run.model_class = serialized.get("id", ["?"])[-1]
+        run.class_name = serialized.get("id", ["?"])[-1]
         seen = str(serialized.get("id")), len(self.stages)
         if seen not in self._patched and (
             self.stages or run.context.mode != "off" or binds_to_our_changes(messages[0])
@@ -128,8 +131,8 @@ class Handler(runs.BaseHandler):
         run.announce()
 
     def on_llm_end(self, response: LLMResult, *, run_id: UUID, **kwargs: Any) -> None:
-        run = runs.claim_unreached(run_id)
-        runs.end(run_id, self)
+        """End a run, and book it by LangChain's counts if no patch of ours saw it."""
+        run = runs.end(run_id, self)
         if run is None or run.context.mode == "off":
             return
         message = getattr(response.generations[0][0], "message", None)
@@ -137,11 +140,12 @@ class Handler(runs.BaseHandler):
         if counts and counts.get("total_cost") == 0:
             return  # LangChain's own response cache answered
         provider = run.metadata.get("ls_provider") or "unknown"
-        model = run.metadata.get("ls_model_name") or run.model_class
+        model = run.metadata.get("ls_model_name") or run.class_name
         call = new_call(run.context, provider, model, run.at)
-        book_unreached(run.handler.engine, run.context, call, counts, run.model_class)
+        book_unreached(run.handler.engine, run.context, call, counts, run.class_name)
 
     def on_llm_error(self, error: BaseException, *, run_id: UUID, **kwargs: Any) -> None:
+        """End a run that failed."""
         runs.end(run_id, self)
 
 

@@ -10,9 +10,9 @@ from langchain_core.messages import BaseMessage
 
 from langcache.engine.stages import ModelCall
 from langcache.hooks import guard, runs
-from langcache.hooks.pipeline import Intercepted, Pipeline, own_handler
+from langcache.hooks.pipeline import OWN_HANDLER, Intercepted, Pipeline
 from langcache.hooks.sdk_patches.active import ACTIVE
-from langcache.providers.model_classes import integration_of
+from langcache.providers.model_classes import model_class_of
 from langcache.records.replies import binds_to_our_changes
 
 _GUARDS = {
@@ -26,7 +26,7 @@ _GUARDS = {
 def install(*, every_class: bool = False) -> None:
     """Patch the supported classes that have been imported, or for a stage's sake all of them."""
     for cls in subclasses(BaseChatModel):
-        if every_class or integration_of(cls):
+        if every_class or model_class_of(cls):
             patch(cls)
 
 
@@ -43,6 +43,7 @@ def patch(cls: type) -> None:
 
 
 def subclasses(base: Any) -> Iterator[type]:
+    """Give every class that derives from `base`, however indirectly."""
     for cls in base.__subclasses__():
         yield cls
         yield from subclasses(cls)
@@ -60,9 +61,10 @@ def _shim(
     **kwargs: Any,
 ) -> Coroutine[Any, Any, Any] | None:
     """Start a model's call down the pipeline: compact, route, send."""
-    run, outer, own = runs.claim(messages), ACTIVE.get(), own_handler(model)
+    run, outer, own = runs.claim(messages), ACTIVE.get(), vars(model).get(OWN_HANDLER)
+    # A call of `super()`, or of a model that the outer one delegates to, is not a call of its own.
     if outer and not own and (outer.sender is None or run is None):
-        outer.reach(model)  # a call of `super()`, or of a model that the outer one delegates to
+        outer.reach(model)
         return None
     run = run or runs.inherited(messages) or (runs.Run(own, messages, {}) if own else None)
     if run is None:

@@ -6,7 +6,7 @@ cannot add up usage that holds a float.
 """
 
 import inspect
-import sys
+from collections.abc import Sequence
 from typing import Any
 from uuid import UUID
 
@@ -42,6 +42,7 @@ class Trace:
 
     @guard_listener
     def add(self, call: Call) -> None:
+        """Put the run's last attempt on the run itself, and any other record on a child run."""
         if call.kind in ("ping", "storage"):  # they outlive the run
             return
         if call.kind != self._kind or (call.reason or "").startswith(DELEGATED):
@@ -87,20 +88,17 @@ class _Metadata(dict[str, Any]):
         super().__setitem__(key, value | self.get(key, {}) if key == USAGE else value)
 
 
-def trace_for(run_id: UUID, kind: str) -> Trace | None:
-    """From within a callback. LangChain tells no handler of the others, so the stack must."""
-    frame = sys._getframe(2)
-    for _ in range(4):
-        if frame.f_code.co_name == "on_chat_model_start":  # the callback manager's
-            others = getattr(frame.f_locals.get("self"), "handlers", ())
-            handlers = [each for each in others if _wants_runs(each)]
-            return Trace(handlers, run_id, kind) if handlers else None
-        frame = frame.f_back or frame
-    return None
+def trace_for(handlers: Sequence[BaseCallbackHandler], run_id: UUID, kind: str) -> Trace | None:
+    """Make the trace of a run that has these handlers, if any of them wants one."""
+    wanting = list(filter(_wants_runs, handlers))
+    return Trace(wanting, run_id, kind) if wanting else None
 
 
 def _wants_runs(handler: BaseCallbackHandler) -> bool:
-    """Not one that passes tokens on, which may take any run's end for the end of the answer."""
+    """Whether a handler may be shown our child runs.
+
+    One that passes tokens on may not, since it may take any run's end for the answer's.
+    """
     if isinstance(handler, BaseHandler) or inspect.iscoroutinefunction(handler.on_llm_end):
         return False
     if isinstance(handler, BaseTracer):

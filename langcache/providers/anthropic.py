@@ -1,7 +1,7 @@
 """Claude's Messages API: https://platform.claude.com/docs/en/build-with-claude/prompt-caching"""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar
 
 from langcache.planning.costs import Rates
@@ -11,6 +11,7 @@ from langcache.planning.remedies import DROP_OPTION
 from langcache.planning.rules import HOUR, TTL_NAMES, Rules
 from langcache.planning.usage import Usage
 from langcache.providers.base import (
+    MARKER_KEYS,
     MEDIA_TOKENS,
     CannotWarmError,
     Controls,
@@ -66,6 +67,7 @@ _BEDROCK_METRICS = {
     "cacheReadInputTokenCount": "cache_read_input_tokens",
     "cacheWriteInputTokenCount": "cache_creation_input_tokens",
 }
+_MARKERS = frozenset(MARKER_KEYS)
 _ALWAYS_MARKABLE = {
     *("image", "document", "search_result", "container_upload"),
     *("compaction", "tool_addition", "tool_removal"),
@@ -73,6 +75,7 @@ _ALWAYS_MARKABLE = {
 
 
 def claude_rules(model: str) -> Rules:
+    """Work out a Claude model's cache rules from its name."""
     return Rules(
         ttls=(FIVE_MINUTES, HOUR),
         min_tokens=next(tokens for pattern, tokens in MINIMUMS if re.search(pattern, model)),
@@ -87,7 +90,13 @@ def claude_rules(model: str) -> Rules:
 
 
 def always_thinks(model: str) -> bool:
+    """Whether a Claude model thinks whatever the request says."""
     return not OPTIONAL_THINKING.search(model)
+
+
+def is_budgeted(thinking: object) -> bool:
+    """Whether a `thinking` setting is the older kind, which gives a budget of tokens."""
+    return isinstance(thinking, dict) and thinking.get("type") == "enabled"
 
 
 def dropping_thinking(fields: Json) -> Json | None:
@@ -108,6 +117,7 @@ def count_dropped(fields: Json) -> int:
 
 
 def cache_control(part: Json, ttl: int) -> Json:
+    """Copy a part, with Claude's marker on it."""
     lifetime = {} if ttl == FIVE_MINUTES else {"ttl": TTL_NAMES[ttl]}
     return {**part, MARKER: {"type": "ephemeral", **lifetime}}
 
@@ -134,9 +144,9 @@ class Anthropic(Dialect):
             "messages": body["messages"],
         }
 
-    def parts(self, role: Role, item: Any) -> Iterator[Part]:
+    def parts(self, role: Role, item: Any) -> Iterable[Part]:
         if role == "tools":
-            yield Part(
+            tool = Part(
                 index=0,
                 kind="tool",
                 content=unmarked(item),
@@ -144,13 +154,13 @@ class Anthropic(Dialect):
                 markable=not item.get("defer_loading"),
                 marker=self.rules.offered(marker_ttl(item, MARKER, FIVE_MINUTES)),
             )
-            return
-        speaker = item["role"]
-        for index, block in enumerate(_blocks(item) or [{"type": "text", "text": ""}]):
-            clean, ttl = _stripped(block)
-            part = _part(index, speaker, clean)
+            return [tool]
+        speaker, parts = item["role"], []
+        for index, (block, ttl) in enumerate(_blocks(item["content"] or "")):
+            part = _part(index, speaker, block)
             part.marker, part.from_model = ttl and self.rules.offered(ttl), speaker == "assistant"
-            yield part
+            parts.append(part)
+        return parts
 
     def settings(self, body: Json, has_media: bool) -> Json:
         named = ("tool_choice", "thinking", "output_config", "speed")
@@ -161,8 +171,7 @@ class Anthropic(Dialect):
         if role == "tools":
             return edits[0].apply(unmarked(item), cache_control)[0] if edits else unmarked(item)
         content = []
-        for index, block in enumerate(_blocks(item)):
-            block = _stripped(block)[0]
+        for index, (block, _) in enumerate(_blocks(item["content"])):
             if (edit := edits.get(index)) is None:
                 content.append(block)
                 continue
@@ -202,52 +211,61 @@ class Anthropic(Dialect):
         return MessagesReply(self)
 
     def warming(self, body: Json) -> Json:
-        if (body.get("thinking") or {}).get("type") == "enabled":
+        if is_budgeted(body.get("thinking")):
             raise CannotWarmError("a thinking budget must be less than the output limit")
         limit = 1 if _demands_output(body) else self.warming_output
         return without(body, "stream", "diagnostics") | {"max_tokens": limit}
 
     def billed_extra(self, body: Json) -> str | None:
-        """A token is too few to call a tool. But a paused turn resumes, and a container starts."""
-        kinds = {tool.get("type") or "" for tool in body.get("tools") or ()}
-        if body.get("container") or any(kind.startswith("code_execution") for kind in kinds):
+        """Name what would be billed with no output: a container, a paused tool or a guardrail.
+
+        Other tools are harmless, since one token is too few to call them.
+        """
+        if body.get("container"):
             return "container"
-        last = _blocks(body["messages"][-1])
-        if any(block.get("type") in ("server_tool_use", "mcp_tool_use") for block in last):
-            return "server tool"
+        for tool in body.get("tools") or ():
+            if (tool.get("type") or "").startswith("code_execution"):
+                return "container"
+        last = body["messages"][-1]["content"]
+        for block in () if isinstance(last, str) else last:
+            if block.get("type") in ("server_tool_use", "mcp_tool_use"):
+                return "server tool"
         return "guardrail" if "guardrail" in " ".join(body) else None
 
 
 def _demands_output(body: Json) -> bool:
-    """Claude refuses a request for no output with a forced tool or an output format."""
+    """Whether a tool or a format is forced, with which Claude refuses a request for no output."""
     forced = (body.get("tool_choice") or {}).get("type") in ("any", "tool")
     return bool(
         forced or (body.get("output_config") or {}).get("format") or body.get("output_format")
     )
 
 
-def _blocks(message: Json) -> list[Json]:
-    content = message["content"]
-    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+def _blocks(content: str | list[Any]) -> list[tuple[Any, int | None]]:
+    """List the blocks without their markers, each with the longest TTL that was on or in it."""
+    if isinstance(content, str):
+        return [({"type": "text", "text": content}, None)]
+    blocks: list[tuple[Any, int | None]] = []
+    for block in content:
+        ttl = None
+        if isinstance(block, dict):
+            if not _MARKERS.isdisjoint(block):
+                block, ttl = unmarked(block), marker_ttl(block, MARKER, FIVE_MINUTES)
+            for key in ("content", "source"):
+                if isinstance(block.get(key), (list, dict)):
+                    block, ttl = _without_inner_markers(block, key, ttl)
+        blocks.append((block, ttl))
+    return blocks
 
 
-def _stripped(block: Json) -> tuple[Json, int | None]:
-    """A block without markers, and the longest TTL on it or inside it, where none may stand."""
-    if (ttl := marker_ttl(block, MARKER, FIVE_MINUTES)) is not None:
-        block = unmarked(block)
-    for key in ("content", "source"):
-        inner = block.get(key)
-        if inner is None or not isinstance(inner, (list, dict)):
-            continue
-        nested = [
-            _stripped(each) if isinstance(each, dict) else (each, None)
-            for each in (inner if isinstance(inner, list) else [inner])
-        ]
-        if ttls := [found for _, found in nested if found is not None]:
-            clean = [each for each, _ in nested]
-            block = {**block, key: clean if isinstance(inner, list) else clean[0]}
-            ttl = max(ttl or 0, *ttls)
-    return block, ttl
+def _without_inner_markers(block: Json, key: str, ttl: int | None) -> tuple[Json, int | None]:
+    """No marker may stand inside a block, so one that does counts as the block's own."""
+    inner = block[key]
+    nested = _blocks(inner if isinstance(inner, list) else [inner])
+    if not (ttls := [found for _, found in nested if found is not None]):
+        return block, ttl
+    clean = [each for each, _ in nested]
+    return {**block, key: clean if isinstance(inner, list) else clean[0]}, max(ttl or 0, *ttls)
 
 
 def _part(index: int, speaker: str, block: Json) -> Part:
@@ -314,50 +332,77 @@ class MessagesReply(Reply):
 
     def __init__(self, dialect: Dialect) -> None:
         self._dialect = dialect
-        self._usage: Json = {}
+        self._counts: Json = {}
         self._model: str | None = None
-        self._handovers: list[str | None] = []  # the category of each refusal that one followed
+        self._handovers: list[str | None] = []
+        """For each model that declined and was followed by another, its refusal's category."""
         self._refused_free = False
 
     def feed(self, event: Json) -> None:
         kind = event.get("type")
-        if kind == "content_block_delta":
+        if kind in ("content_block_delta", "content_block_stop"):
             return
-        message = event["message"] if kind == "message_start" else event
-        # Later counts are totals, not increments, and leave out the split by TTL.
-        counts = message.get("usage") or {}
-        self._usage |= {name: value for name, value in counts.items() if value is not None}
+        if block := event.get("content_block"):
+            self._see_blocks([block])
+            return
+        self._see_message(event["message"] if kind == "message_start" else event)
         for name, count in event.get("amazon-bedrock-invocationMetrics", {}).items():
             if name in _BEDROCK_METRICS:
-                self._usage.setdefault(_BEDROCK_METRICS[name], count)
+                self._counts.setdefault(_BEDROCK_METRICS[name], count)
+        delta = event.get("delta")
+        if (ending := delta or event.get("message") or event).get("stop_reason") == "refusal":
+            self._refused_free = (ending.get("stop_details") or {}).get("category") in FREE_REFUSALS
+        self.finished |= kind == "message" or bool(delta and delta.get("stop_reason"))
+        self.finished &= kind != "error"
+
+    def usage(self) -> Usage | None:
+        counts = self._counts
+        if "input_tokens" not in counts:
+            return None
+        # The top-level counts leave out server-side compaction and other models' work.
+        passes = counts.get("iterations")
+        usage = self._usage_of_passes(passes) if passes else _sum([counts])
+        usage.model = usage.model or self._dialect.answered_by(self._model)
+        for name, uses in (counts.get("server_tool_use") or {}).items():
+            usage.several_passes |= bool(uses)
+            if uses and name in _FEES:
+                usage.extras[_FEES[name]] = uses
+        usage.tier = {name: counts[name] for name in ("speed", "service_tier") if name in counts}
+        if counts.get("inference_geo") == "us":
+            for each in usage, *usage.delegated.values():
+                each.surcharge = REGIONAL_SURCHARGE
+        if self._refused_free and not usage.output:
+            usage.charged_usd = 0.0
+        if not usage.delegated and (charge := reported_charge(self._dialect, counts)) is not None:
+            usage.charged_usd = charge
+        return usage
+
+    def _see_message(self, message: Json) -> None:
+        # Later counts are totals, not increments, and leave out the split by TTL.
+        for name, count in (message.get("usage") or {}).items():
+            if count is not None:
+                self._counts[name] = count
         self._model = message.get("model") or self._model
         self.id = message.get("id") or self.id
         if reason := (message.get("diagnostics") or {}).get("cache_miss_reason"):
             self.miss_reason = reason.get("type")
         if "input_transformations" in message:
             self.dropped_thinking = count_dropped(message)
-        for block in message.get("content") or [event.get("content_block") or {}]:
-            self._see_block(block)
-        if (ending := event.get("delta") or message).get("stop_reason") == "refusal":
-            self._refused_free = (ending.get("stop_details") or {}).get("category") in FREE_REFUSALS
-        self.finished |= kind == "message" or bool((event.get("delta") or {}).get("stop_reason"))
-        self.finished &= kind != "error"
+        if blocks := message.get("content"):
+            self._see_blocks(blocks)
 
-    def _see_block(self, block: Json) -> None:
-        kind = block.get("type", "")
-        if kind == "tool_use":
-            self.tool = self.tool or block["name"]
-        elif kind == "fallback":
-            self._handovers.append((block.get("trigger") or {}).get("category"))
-        elif _KINDS.get(kind) == "thinking":
-            self.thinking += 1
+    def _see_blocks(self, blocks: list[Json]) -> None:
+        for block in blocks:
+            kind = block.get("type", "")
+            if kind == "tool_use":
+                self.tool = self.tool or block["name"]
+            elif kind == "fallback":
+                self._handovers.append((block.get("trigger") or {}).get("category"))
+            elif _KINDS.get(kind) == "thinking":
+                self.thinking += 1
 
-    def usage(self) -> Usage | None:
-        raw = self._usage
-        if "input_tokens" not in raw:
-            return None
-        # The top-level counts leave out server-side compaction and other models' work.
-        passes = raw.get("iterations") or [raw]
+    def _usage_of_passes(self, passes: list[Json]) -> Usage:
+        """Add up the answering model's passes, apart from advisors' and those that declined."""
         stand_in = next((p["model"] for p in passes if p.get("type") == "fallback_message"), None)
         by_model: dict[str | None, list[Json]] = {None: []}
         declined: dict[str, None] = {}
@@ -372,44 +417,28 @@ class MessagesReply(Reply):
                 by_model[None].append(each)
         usage = _sum(by_model.pop(None))
         usage.delegated = {str(model): _sum(used) for model, used in by_model.items()}
-        usage.model = stand_in or self._dialect.answered_by(self._model)
-        server_tools = raw.get("server_tool_use") or {}
         # A stand-in has a cache of its own, so its counts say nothing of this model's.
-        usage.several_passes = len(passes) > 1 or bool(stand_in) or any(server_tools.values())
-        usage.extras = {unit: n for name, unit in _FEES.items() if (n := server_tools.get(name))}
-        usage.tier = {name: raw[name] for name in ("speed", "service_tier") if name in raw}
-        if raw.get("inference_geo") == "us":
-            for each in usage, *usage.delegated.values():
-                each.surcharge = REGIONAL_SURCHARGE
-        free = [
-            usage.delegated[model]
-            for model, category in zip(declined, self._handovers, strict=False)
-            if category in FREE_REFUSALS
-        ]
-        for each in free + [usage] * self._refused_free:
-            if not each.output:
-                each.charged_usd = 0.0
-        if not usage.delegated and (charge := reported_charge(self._dialect, raw)) is not None:
-            usage.charged_usd = charge
+        usage.model, usage.several_passes = stand_in, len(passes) > 1 or bool(stand_in)
+        for model, category in zip(declined, self._handovers, strict=False):
+            if category in FREE_REFUSALS and not usage.delegated[model].output:
+                usage.delegated[model].charged_usd = 0.0
         return usage
 
 
 def _sum(passes: list[Json]) -> Usage:
-    plain = read = written = long = output = 0
-    states_ttls = False
+    """Add up counts. Other servers of this format may leave one out, which is not to say 0."""
+    usage, long = Usage(0), None
     for counts in passes:
-        plain += counts.get("input_tokens") or 0
-        read += counts.get("cache_read_input_tokens") or 0
-        written += counts.get("cache_creation_input_tokens") or 0
-        output += counts.get("output_tokens") or 0
+        read = counts.get("cache_read_input_tokens")
+        written = counts.get("cache_creation_input_tokens")
+        usage.input += (counts.get("input_tokens") or 0) + (read or 0) + (written or 0)
+        usage.output += counts.get("output_tokens") or 0
+        if written is not None:
+            usage.written = (usage.written or 0) + written
+        if written is not None or read is not None:
+            usage.read = (usage.read or 0) + (read or 0)
         if by_ttl := counts.get("cache_creation"):
-            states_ttls, long = True, long + (by_ttl.get("ephemeral_1h_input_tokens") or 0)
-    # Server tools add five-minute writes that the split leaves out.
-    split = {HOUR: long, FIVE_MINUTES: max(0, written - long)} if states_ttls else {}
-    usage = Usage(plain + read + written, output, read, written, split)
-    # Other servers of this format may leave a count out, which is not to say that it is 0.
-    if all(counts.get("cache_creation_input_tokens") is None for counts in passes):
-        usage.written = None
-        if all(counts.get("cache_read_input_tokens") is None for counts in passes):
-            usage.read = None
+            long = (long or 0) + (by_ttl.get("ephemeral_1h_input_tokens") or 0)
+    if long is not None:  # server tools add five-minute writes that the split leaves out
+        usage.written_by_ttl = {HOUR: long, FIVE_MINUTES: max(0, (usage.written or 0) - long)}
     return usage

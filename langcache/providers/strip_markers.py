@@ -1,4 +1,4 @@
-"""Removes markers that an integration would choke on, or pass to the model as content."""
+"""Removes markers that a model class would choke on, or pass to the model as content."""
 
 from collections.abc import Mapping
 from operator import attrgetter
@@ -16,10 +16,12 @@ _SIGNS = {
 }
 """The field, and its values, that tell each marker from a tool's data under the same name."""
 MARKERS = frozenset(_SIGNS)
+_ARGUMENTS = frozenset(name[:-1] for name in CONTROLS if name.endswith("="))
 _content = attrgetter("content")
 
 
 def strip_messages(messages: list[BaseMessage], native: frozenset[str]) -> list[BaseMessage]:
+    """Copy the messages that hold a marker which is not `native`, without it."""
     contents = list(map(_content, messages))
     if set(map(type, contents)) == {str}:
         return messages
@@ -34,8 +36,10 @@ def strip_messages(messages: list[BaseMessage], native: frozenset[str]) -> list[
 
 
 def strip_arguments(kwargs: Mapping[str, Any], native: frozenset[str]) -> Mapping[str, Any]:
-    names = [name for name in kwargs if f"{name}=" in CONTROLS and f"{name}=" not in native]
-    return without(dict(kwargs), *names) if names else kwargs
+    """Leave out the arguments that are cache controls, and not `native`."""
+    if _ARGUMENTS.isdisjoint(kwargs):
+        return kwargs
+    return without(kwargs, *(name for name in _ARGUMENTS if f"{name}=" not in native))
 
 
 def _unmarked(block: dict[str, Any], foreign: frozenset[str]) -> dict[str, Any] | None:
@@ -71,7 +75,7 @@ def _restored(blocks: list[Any]) -> str | list[Any]:
 
 
 def plain_content(content: str | list[Any]) -> list[object]:
-    """A message's content, whether or not caching middleware has marked it."""
+    """Give a message's content in one form, whether or not caching middleware has marked it."""
     blocks = [content] if isinstance(content, str) else content
     read = (b for b in blocks if isinstance(b, str) or "cachePoint" not in b)
     return [b if isinstance(b, str) else b.get("text", b) for b in read]

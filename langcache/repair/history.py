@@ -11,17 +11,18 @@ from operator import attrgetter
 from typing import Any, cast
 
 from langchain_core.language_models import BaseChatModel
-from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
+from langchain_core.messages import AIMessage, BaseMessage, SystemMessage, ToolMessage
 from msgspec.structs import replace
 
 from langcache.engine.requests import profile_of
 from langcache.engine.stages import ModelCall
 from langcache.planning.context import Settings
+from langcache.providers.anthropic import is_budgeted
 from langcache.providers.base import Json, without
 from langcache.providers.call_ids import CallIds
 from langcache.providers.copies import copy_of
 from langcache.providers.model_classes import FAMILIES, family_of
-from langcache.providers.reply_formats import THINKING
+from langcache.providers.signed_thinking import without_thinking_blocks
 from langcache.records.replies import REPLIES
 from langcache.repair.system_messages import as_user_text, misplaced_runs
 
@@ -42,12 +43,13 @@ def fitted(call: ModelCall, settings: Settings) -> ModelCall:
         return call
     if family == "deepseek":
         return _for_deepseek(call)
-    is_claude = family in _CLAUDES and "claude" in _name_of(call.model)
-    if is_claude and (unreadable := _unreadable_replies(call.messages, family)):
+    if family not in _CLAUDES or (family == "bedrock" and not _is_claude(call.model)):
+        return call
+    if (unreadable := _unreadable_replies(call.messages, family)) and _is_claude(call.model):
         change = "left out the reasoning and server tool blocks of another provider's replies"
         call = _noted(with_plain_replies(call, unreadable), change)
     # These classes move one run of system messages to the top, and raise at a second.
-    return with_system_in_place(call, spare=1) if is_claude or family == "anthropic" else call
+    return with_system_in_place(call, spare=1)
 
 
 def with_system_in_place(call: ModelCall, spare: int = 0) -> ModelCall:
@@ -55,7 +57,11 @@ def with_system_in_place(call: ModelCall, spare: int = 0) -> ModelCall:
 
     The first `spare` of them are left to the class if the history has no opening system message.
     """
-    family, messages = family_of(call.model), call.messages
+    messages = call.messages
+    classes = set(map(type, messages[1:]))  # a third of the time of reading each one's `type`
+    if not any(map(issubclass, classes, repeat(SystemMessage))):
+        return call
+    family = family_of(call.model)
     if family not in (*_CLAUDES, "bedrock_converse", "google_genai"):
         return call
     # Converse takes none as the last message, so there one would change its form after a turn.
@@ -92,9 +98,9 @@ def _noted(call: ModelCall, change: str) -> ModelCall:
     return replace(call, context=replace(call.context, repaired=(*call.context.repaired, change)))
 
 
-def _name_of(model: BaseChatModel) -> str:
+def _is_claude(model: BaseChatModel) -> bool:
     fields = "model", "model_name", "model_id", "base_model_id"
-    return str([*map(vars(model).get, fields)])
+    return "claude" in str([*map(vars(model).get, fields)])
 
 
 def _for_deepseek(call: ModelCall) -> ModelCall:
@@ -135,7 +141,10 @@ def foreign_replies(
     messages: Sequence[BaseMessage],
     replies: Sequence[int],
 ) -> set[int]:
-    """Which replies `route` did not write. `families` has each route's, the primary's first."""
+    """Find the replies that `route` did not write.
+
+    `families` has each route's, the primary's first.
+    """
 
     def author(name: Any, family: Any) -> str | None:
         """A reply from before the fallback is taken for that of the first route of its format."""
@@ -164,8 +173,7 @@ def _neutral(reply: AIMessage, ids: list[str], family: str | None) -> AIMessage:
     same_ids = [call["id"] for call in _calls(reply)] == ids
     its = reply.response_metadata.get("model_provider")
     if its == family == "anthropic" and same_ids and isinstance(reply.content, list):
-        kept = [b for b in reply.content if isinstance(b, str) or b.get("type") not in THINKING]
-        return reply.model_copy(update={"content": kept})
+        return reply.model_copy(update={"content": without_thinking_blocks(reply.content)})
     # A call whose arguments did not parse has a result too, which must not be left an orphan.
     calls = [
         {
@@ -186,15 +194,11 @@ def without_budgeted_thinking(
     """Turn off Claude's thinking budget in a tool turn that lacks the thinking which it demands."""
     if any(message.type not in (*REPLIES, "tool") for message in messages[max(foreign) :]):
         return model, arguments
-
-    def budgeted(thinking: object) -> bool:
-        return isinstance(thinking, dict) and thinking.get("type") == "enabled"
-
-    changes: Json = {"thinking": None} if budgeted(getattr(model, "thinking", None)) else {}
+    changes: Json = {"thinking": None} if is_budgeted(getattr(model, "thinking", None)) else {}
     for field in "additional_model_request_fields", "model_kwargs":
-        if budgeted((fields := getattr(model, field, None) or {}).get("thinking")):
+        if is_budgeted((fields := getattr(model, field, None) or {}).get("thinking")):
             changes[field] = without(fields, "thinking")
-    if budgeted(arguments.get("thinking")):
+    if is_budgeted(arguments.get("thinking")):
         arguments = without(arguments, "thinking")
     return copy_of(model, **changes) if changes else model, arguments
 
@@ -205,7 +209,7 @@ def chains_responses(model: object) -> bool:
 
 
 def unchained(messages: Sequence[BaseMessage]) -> list[BaseMessage]:
-    """Without the response ids by which OpenAI would take up its own, uncompacted copy."""
+    """Copy messages without the response ids by which OpenAI would take up its uncompacted copy."""
     return [
         m.model_copy(update={"response_metadata": without(m.response_metadata, "id")})
         for m in messages

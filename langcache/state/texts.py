@@ -6,7 +6,7 @@ from typing import Any
 
 from langcache import forking
 from langcache.clock import Clock, Timer, schedule
-from langcache.planning.tables import TEXTS
+from langcache.planning.tables import TEXTS, Update
 from langcache.state.bounded import Bounded
 
 SWEEP_S = 600
@@ -22,12 +22,13 @@ class Texts:
         forking.watch(self)
 
     def after_fork(self) -> None:
-        """The parent may have been halfway through a change, so a child starts empty."""
+        """Start empty, since the parent may have been halfway through a change."""
         self._held = Bounded(self._max_bytes)
         self._lock = threading.RLock()  # dropping a value can run a finaliser
         self._sweep: Timer | None = None
 
     def get(self, key: object) -> Any:
+        """Give a value, or `None` if it is gone. One that is read is the last to be pushed out."""
         with self._lock:
             held = self._held.get(key)
             if held is None or held[1] <= self._clock.now():
@@ -35,26 +36,32 @@ class Texts:
             self._held.move_to_end(key)
             return held[0]
 
-    def put(self, key: object, value: object, size: int) -> None:
-        if size > self._max_bytes:
+    def apply(self, update: Update) -> None:
+        """Carry out an update of `TEXTS`. A value that would push out all others is not kept."""
+        if update.weight > self._max_bytes:
             return
         with self._lock:
-            self._held.hold(key, (value, self._clock.now() + TEXTS.lifetime, size))
-            if self._sweep is None:
+            self._held.apply(update, self._clock.now())
+            if self._sweep is None and self._held:
                 self._schedule_sweep()
 
+    def put(self, key: object, value: object, size: int) -> None:
+        """Hold a value of about `size` bytes."""
+        self.apply(TEXTS.put(key, value, weight=size))
+
     def setdefault(self, key: object, value: object, size: int) -> Any:
-        """The value that is held already, or else this one, which is held from now on."""
+        """Give the value that is held already, or else hold this one and give that."""
         with self._lock:
             if self.get(key) is None:
                 self.put(key, value, size)
             return self.get(key)
 
     def drop(self, key: object) -> None:
-        with self._lock:
-            self._held.hold(key, None)
+        """Forget a value."""
+        self.apply(TEXTS.drop(key))
 
     def clear(self) -> None:
+        """Forget every value."""
         with self._lock:
             self._held = Bounded(self._max_bytes)
             if self._sweep:
@@ -72,7 +79,7 @@ class Texts:
             now = self._clock.now()
             for key, (_, expires, _) in list(self._held.items()):
                 if expires <= now:
-                    self._held.hold(key, None)
+                    self.drop(key)
             self._sweep = None
             if self._held:
                 self._schedule_sweep()
