@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from langcache.providers.anthropic import Anthropic
-from langcache.providers.base import Dialect, Items, Json, unmarked, with_betas, without
+from langcache.providers.base import Dialect, Json, unmarked, with_betas
 from langcache.providers.chat import Chat
 from langcache.providers.converse import POINT, Converse
 from langcache.providers.gemini import Gemini
@@ -55,10 +55,6 @@ class Forms:
     def offer(self, tools: Sequence[Json]) -> Json:
         """Make the item that offers these tools from its place on."""
         return {}
-
-    def assemble(self, body: Json, items: Items) -> Json:
-        """Do the reverse of `Dialect.split`."""
-        return body
 
     def finish(self, body: Json, offered: Sequence[Json]) -> Json:
         """Add what the tools in later turns need, and the cache ignores."""
@@ -114,10 +110,6 @@ class MessagesForms(Forms):
         ]
         return {"role": "system", "content": [{"type": "tool_addition", "tool": t} for t in named]}
 
-    def assemble(self, body: Json, items: Items) -> Json:
-        system = items["system"][0]["content"] if items["system"] else None
-        return _with(body, system=system, tools=items["tools"], messages=items["messages"])
-
     def finish(self, body: Json, offered: Sequence[Json]) -> Json:
         if self._is_inline:
             return with_betas(body, TOOL_CHANGES_BETA, INLINE_TOOLS_BETA)
@@ -148,10 +140,6 @@ class ConverseForms(MessagesForms):
 
     def takes_tools(self, body: Json) -> bool:
         return False
-
-    def assemble(self, body: Json, items: Items) -> Json:
-        system = items["system"][0]["content"] if items["system"] else None
-        return _with(body, system=system, messages=items["messages"])
 
     def text(self, text: str) -> Json:
         return {"text": text}
@@ -195,16 +183,6 @@ class ChatForms(Forms):
     def offer(self, tools: Sequence[Json]) -> Json:
         return {"type": "additional_tools", "role": "developer", "tools": [*map(unmarked, tools)]}
 
-    def assemble(self, body: Json, items: Items) -> Json:
-        system = items["system"]
-        if system and isinstance(system[0], list):  # Qwen's system messages are one item
-            system = system[0]
-        if isinstance(self.dialect, Responses) and not self.dialect.instructions_last:
-            apart = bool(system) and system[0].get("type") == "instructions"
-            body = _with(body, instructions=system[0]["text"] if apart else None)
-            system = system[apart:]
-        return _with(body, tools=items["tools"], **{self.history_key: system + items["messages"]})
-
 
 class GeminiForms(Forms):
     """Gemini's own API."""
@@ -221,10 +199,6 @@ class GeminiForms(Forms):
         if self.has_results(item):  # it must have just as many parts as there were calls
             return [item, {"role": "user", "parts": [{"text": text}]}]
         return [{**item, "parts": [{"text": text}, *item["parts"]]}]
-
-    def assemble(self, body: Json, items: Items) -> Json:
-        system = items["system"][0] if items["system"] else None
-        return _with(body, systemInstruction=system, contents=items["messages"])
 
 
 def forms_of(dialect: Dialect) -> Forms:
@@ -253,8 +227,3 @@ def with_texts(value: Any, texts: Iterator[str]) -> Any:
         return value
     inner = with_texts(value[key], texts)
     return {**value, key: inner} if inner else None
-
-
-def _with(mapping: Json, **fields: Any) -> Json:
-    """With these fields, less any that are empty."""
-    return without(mapping | fields, *(name for name, value in fields.items() if not value))

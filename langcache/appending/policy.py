@@ -1,6 +1,6 @@
 """Decides which spans of a system prompt go last, and in which turn their block stands."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from enum import StrEnum
 from typing import NamedTuple
 
@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from langcache.appending import clocks
 from langcache.appending.costs import Stakes
-from langcache.appending.memory import FADING, Remembered, SentSpan, Template
+from langcache.appending.memory import FADING, Past, Remembered, SentSpan, Template
 from langcache.appending.spans import Found, Span, SystemText
 from langcache.appending.units import learn
 from langcache.planning.prompt import CHARS_PER_TOKEN
@@ -77,15 +77,13 @@ def choose_spans(
     def teach(old: Template) -> Template:
         return _taught(old, request, stakes, billed, dropped, changed=changed)
 
-    leads = dict(teach(template).leads)
+    leads, moved = dict(teach(template).leads), {span for span in before if before[span].moved}
     for index, (each, sent) in enumerate(spans):
-        was_moved = (old := before.get(found[index].span)) is not None and old.moved
-        moves = _moves(sent.span, leads, request, stakes, was_moved, changed)
+        moves = _moves(sent.span, leads, request, stakes, found[index].span in moved, changed)
         spans[index] = each, sent._replace(moved=moves)
         if changes[index] and not moves:
             reason = reason or (Reason.DEARER if stakes.kept else Reason.TOO_SHORT)
-    same_block = _block([sent for _, sent in spans]) == _block(list(past.sent.spans))
-    age = past.sent.block_age + past.age if request.is_bound and same_block else 0
+    age = _block_age([sent for _, sent in spans], past) if request.is_bound else 0
     return TextChoice(spans, text.fixed_hash(found), age, reason, teach)
 
 
@@ -164,6 +162,11 @@ def _taught(
     return replace(template, leads=tuple(leads.items())[:MAX_KNOWN], quiet=quiet)
 
 
-def _block(spans: list[SentSpan]) -> list[tuple[int, int]]:
+def _block_age(spans: Sequence[SentSpan], past: Past) -> int:
+    """An unchanged block stays in its turn, since moving it would lose the thinking after it."""
+    return past.sent.block_age + past.age if _block(spans) == _block(past.sent.spans) else 0
+
+
+def _block(spans: Sequence[SentSpan]) -> list[tuple[int, int]]:
     moved = [each for each in spans if each.moved]
     return [(number, each.text) for number, each in enumerate(moved) if not each.span.is_clock]

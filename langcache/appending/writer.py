@@ -136,7 +136,7 @@ class Writer:
             assert end is not None
             runs[end] = [*runs.get(end, [items[end]]), forms.offer(tools)]
         messages = [each for at, item in enumerate(items) for each in runs.get(at, (item,))]
-        return forms.assemble(given, self._items | {"messages": messages})
+        return forms.dialect.assemble(given, self._items | {"messages": messages})
 
     def _clock_text(self, readings: Iterable[str]) -> str:
         left = iter(readings)

@@ -88,10 +88,11 @@ class Attempt:
         resendable = plan.quote.priced and request.resender is not None
         call.pingable = resendable and self._dialect.can_keep_alive(request.body)
         answer = self._answer(reply)
-        miss, updates = diagnose(plan, answer, engine.store, self._unused_features)
+        snapshot = engine.store.at(answer.ended_at)
+        miss, updates = diagnose(plan, answer, snapshot, self._unused_features)
         if miss and miss.cause == Cause.PROVIDER_MISS and not miss.looks_like:
             answer = answer._replace(unexplained_miss=True)
-        result = evaluate(plan, answer, engine.store)
+        result = evaluate(plan, answer, snapshot)
         self._diagnose(plan, result, miss, edited=reply.dropped_thinking > 0)
         appended = self._outgoing.appended
         engine.store.commit(result.updates + updates + (appended.updates if appended else []))
@@ -142,7 +143,7 @@ class Attempt:
             self._warn(miss, plan)
         if edited and (miss is None or miss.cause == Cause.BELOW_MINIMUM):
             # The edit lost too little of the cache to show, but it has cost the thinking.
-            is_ours = lookup.context.original is not None
+            is_ours = lookup.context.original_prompt is not None
             call.miss = miss if is_ours else find_edit(lookup, self._engine.store) or miss
 
     def _appender(self) -> Appender:

@@ -70,7 +70,7 @@ class Preparer(NamedTuple):
         assert sent
         context = replace(
             context,
-            original=prompt,
+            original_prompt=prompt,
             kept_head=appended.kept_head,
             unwritten_end=any(appended.tail),
         )

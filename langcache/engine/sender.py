@@ -141,24 +141,17 @@ class Sender:
         engine, fan_out, allowed = self.engine, self._fan_out, self._repair.allowed
         store, route = engine.store, self._preparer.route
         mode = self.context.mode if allowed.markers else "observe"
-        prepared = await self._preparer.prepare(
-            body,
-            replace(
-                self.context,
-                mode=mode,
-                allowed=allowed,
-                latest_reply=latest_reply(self._preparer.messages),
-            ),
-        )
-        if prepared is None:
+        reply = latest_reply(self._preparer.messages)
+        context = replace(self.context, mode=mode, allowed=allowed, latest_reply=reply)
+        if (prepared := await self._preparer.prepare(body, context)) is None:
             return
         arranged, prompt, context, appended = prepared
         if store.shared:
             fan_out.nominate(prompt)
             wanted = keys_for(prompt, context, route, store), fan_out.lease, fan_out.patience
             fan_out.leads = await self._io.call(store.load, store.aload, *wanted)
-        now = engine.clock.now()
-        plan = plan_request(prompt, context, route, engine.settings, store, now, os.urandom(8))
+        now, new_id = engine.clock.now(), os.urandom(8)
+        plan = plan_request(prompt, context, route, engine.settings, store.at(now), now, new_id)
         store.commit(plan.updates)
         self._reserved = plan
         if engine.keep_alive and plan.lookup.previous:
@@ -247,10 +240,8 @@ class Sender:
             return None
 
         def warm() -> Usage | None:
-            context, now = (
-                CallContext(origin=self.context.origin, kind="prewarm"),
-                self._io.clock.now,
-            )
+            context = CallContext(origin=self.context.origin, kind="prewarm")
+            now = self._io.clock.now
             call = new_call(context, dialect.provider, dialect.model, now())
             call.site, call.ttl_s = plan.lookup.site.key[:8].hex(), plan.ttl
             call.reason, ledger = "written once for concurrent calls", self.engine.ledger

@@ -82,10 +82,10 @@ class CallContext(Struct, frozen=True, kw_only=True):
     """The reply is parsed as structured output."""
     allowed: Allowed = Allowed()
     latest_reply: LatestReply | None = None
-    original: Prompt | None = None
+    original_prompt: Prompt | None = None
     """The application's own prompt, where `append_only` has rearranged it."""
     kept_head: bool = False
-    """With `original`: the application sent the same tools and system prompt on the last turn."""
+    """With `original_prompt`: the application sent the same head on the last turn."""
     unwritten_end: bool = False
     """Text that will not come again is to be added at the end, once the markers are in place."""
     simulated: bool = False

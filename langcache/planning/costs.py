@@ -25,7 +25,8 @@ class Rates:
 
     def prompt_cost(self, tokens: int, read: int, written: int, ttl: int | None = None) -> float:
         """Price a prompt of `tokens`, of which some are read, some written and the rest plain."""
-        return read * self.read + written * self.write(ttl) + (tokens - read - written) * self.input
+        write = self.writes.get(ttl or 0, self._shortest_write)
+        return read * self.read + written * write + (tokens - read - written) * self.input
 
     def miss_cost(self, tokens: int, ttl: int | None = None) -> float:
         """Price writing `tokens` again in place of reading them. On Nova that costs nothing."""

@@ -21,6 +21,7 @@ _pack = msgspec.msgpack.Encoder(enc_hook=_plain).encode
 
 
 def encode_sorted(value: object) -> bytes:
+    """Encode a value as JSON, with its keys in order."""
     try:
         return _sorted(value)
     except TypeError:  # only strings sort as keys, and JSON makes strings of the others
@@ -28,7 +29,7 @@ def encode_sorted(value: object) -> bytes:
 
 
 def fingerprints(items: Sequence[object]) -> list[int]:
-    """A hash of each item's exact value, for use within this process."""
+    """Hash each item's exact value, for use within this process."""
     try:
         return list(map(xxh3_64_intdigest, map(_pack, items)))
     except OverflowError:  # MessagePack is twice as quick, but its integers end at 64 bits
@@ -36,6 +37,7 @@ def fingerprints(items: Sequence[object]) -> list[int]:
 
 
 def digester(secret: str | bytes | None) -> Digest:
+    """Make the hash function for all that may leave the process, keyed if there is a secret."""
     key = secret.encode() if isinstance(secret, str) else secret
     fresh = blake2b(key=blake2b(key).digest() if key else b"", digest_size=16).copy
 

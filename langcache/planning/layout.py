@@ -214,7 +214,7 @@ def _is_doomed(at: Situation, match: Match, changed_at: int | None) -> bool:
 
 def _may_divide(at: Situation) -> bool:
     """What `append_only` has left in front does not vary."""
-    return at.rules.divides and at.settings.divide and at.context.original is None
+    return at.rules.divides and at.settings.divide and at.context.original_prompt is None
 
 
 def _divided(

@@ -21,7 +21,11 @@ def stock_usage(
     lookup: CacheLookup, real: Usage, duration: float, from_others: bool, snapshot: Snapshot
 ) -> tuple[Usage | None, list[Update]]:
     """Estimate stock's counts for a request, or give `None` if they are the `real` ones."""
-    prompt, rules, now = lookup.context.original or lookup.given, lookup.route.rules, lookup.now
+    prompt, rules, now = (
+        lookup.context.original_prompt or lookup.given,
+        lookup.route.rules,
+        lookup.now,
+    )
     if prompt.end is None or real.input < rules.min_tokens or _was_stock(lookup, prompt):
         return None, []
     scale, ttl = real.input / lookup.given.tokens, prompt.requested_ttl or rules.ttls[0]
@@ -77,7 +81,7 @@ def _read_from_others(lookup: CacheLookup, real: Usage, size: int, from_others: 
     This process knows of those only by the provider's count of what the real request read.
     """
     read, context, prompt = real.read or 0, lookup.context, lookup.given
-    if context.original:
+    if context.original_prompt:
         has_same_past = context.kept_head and not lookup.is_direct
         return read - max(0, real.input - size) if has_same_past else 0
     if not (from_others or (lookup.others_exist and read > lookup.warm_tokens)):

@@ -180,13 +180,16 @@ class Anthropic(Dialect):
             content += edit.apply(block, cache_control)
         return {**item, "content": content}
 
-    def join(self, body: Json, items: Items, controls: Controls) -> Written:
-        body = body if self.passes_markers else without(body, MARKER)
+    def assemble(self, body: Json, items: Items) -> Json:
         body = body | {"messages": items["messages"]}
         if items["tools"]:
             body["tools"] = items["tools"]
         if items["system"]:
             body["system"] = items["system"][0]["content"]
+        return body
+
+    def join(self, body: Json, items: Items, controls: Controls) -> Written:
+        body = self.assemble(body if self.passes_markers else without(body, MARKER), items)
         added = ["ttl"] * (HOUR in controls.ttls) + [MARKER] * bool(controls.ttls)
         explains = self.endpoint.host == "api.anthropic.com"
         if controls.ask_why and explains and "diagnostics" not in {*body, *controls.refused}:

@@ -224,9 +224,13 @@ class Dialect(ABC):
     def edit(self, role: Role, item: Any, edits: Mapping[int, Edit]) -> Any:
         """Copy an item without the markers that it came with, and with `edits` made, by part."""
 
+    def assemble(self, body: Json, items: Items) -> Json:
+        """Copy a body with these items in place of those that `split` gave."""
+        return body | {"messages": items["messages"]}
+
     @abstractmethod
     def join(self, body: Json, items: Items, controls: Controls) -> Written:
-        """Put the edited items back in the body, with the cache fields of the whole request."""
+        """Assemble the edited items, and add the cache fields of the whole request."""
 
     @abstractmethod
     def reply(self) -> Reply:

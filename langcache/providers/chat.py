@@ -166,15 +166,16 @@ class Chat(Dialect):
             edited += edits[index].apply(part, self.mark) if index in edits else [part]
         return edited
 
+    def assemble(self, body: Json, items: Items) -> Json:
+        body = body | {self.history_key: items["system"] + items["messages"]}
+        return body | {"tools": items["tools"]} if items["tools"] else body
+
     def join(self, body: Json, items: Items, controls: Controls) -> Written:
         passed = self.foreign_fields if self.passes_markers else ()
         if not controls.refused.isdisjoint(passed):  # others' markers mean nothing here after all
             items = {role: [self.edit(role, i, {}) for i in items[role]] for role in items}
             passed = ()
-        body = body if passed else without(body, *self.foreign_fields)
-        body = body | {self.history_key: items["system"] + items["messages"]}
-        if items["tools"]:
-            body["tools"] = items["tools"]
+        body = self.assemble(body if passed else without(body, *self.foreign_fields), items)
         fields = self.request_fields(body, controls)
         fields = {name: value for name, value in fields.items() if name not in controls.refused}
         marker = [self.marker] if self.marker and controls.ttls else []

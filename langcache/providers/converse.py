@@ -131,13 +131,17 @@ class Converse(OnBedrock):
             content += edit.apply(block, _mark)
         return {**item, "content": unfolded(content)}
 
-    def join(self, body: Json, items: Items, controls: Controls) -> Written:
+    def assemble(self, body: Json, items: Items) -> Json:
         body = body | {"messages": items["messages"]}
         if items["tools"]:
             body["toolConfig"] = body["toolConfig"] | {"tools": unfolded(items["tools"])}
         if items["system"]:
             body["system"] = items["system"][0]["content"]
-        return Written(body, ["ttl"] * (HOUR in controls.ttls) + [POINT] * bool(controls.ttls))
+        return body
+
+    def join(self, body: Json, items: Items, controls: Controls) -> Written:
+        added = ["ttl"] * (HOUR in controls.ttls) + [POINT] * bool(controls.ttls)
+        return Written(self.assemble(body, items), added)
 
     def takes_marks(self, refused: frozenset[str]) -> bool:
         return self.rules.max_marks > 0 and POINT not in refused

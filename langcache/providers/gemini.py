@@ -150,12 +150,17 @@ class Gemini(OnGemini):
             parts[index] = {**parts[index], "functionCall": call}
         return {**item, "parts": parts}
 
-    def join(self, body: Json, items: Items, controls: Controls) -> Written:
+    def assemble(self, body: Json, items: Items) -> Json:
         body = body | {"contents": items["messages"]}
         if items["tools"]:
             grouped = _declarations(body) is not None
             body["tools"] = [{_FUNCTIONS: items["tools"]}] if grouped else items["tools"]
-        return Written(body)
+        if items["system"]:
+            body["systemInstruction"] = items["system"][0]
+        return body
+
+    def join(self, body: Json, items: Items, controls: Controls) -> Written:
+        return Written(self.assemble(body, items))
 
     def reply(self) -> Reply:
         return GeminiReply(self.model)

@@ -13,7 +13,7 @@ from langcache.planning.prompt import Role
 from langcache.planning.rules import HOUR, Rules
 from langcache.planning.usage import Usage
 from langcache.providers.anthropic import FIVE_MINUTES
-from langcache.providers.base import Controls, Edit, Endpoint, Items, Json, Part, Reply, Written
+from langcache.providers.base import Edit, Endpoint, Items, Json, Part, Reply
 from langcache.providers.chat import FEWEST_OUTPUT_TOKENS, ChatReply
 from langcache.providers.claude_gateway import EphemeralChat
 from langcache.providers.prices import IMPLICIT, qwen_reads, qwen_version
@@ -92,10 +92,10 @@ class Qwen(EphemeralChat):
             return [*(edit(role, each, {}) for each in item[:-1]), edit(role, item[-1], edits)]
         return edit(role, item, edits)
 
-    def join(self, body: Json, items: Items, controls: Controls) -> Written:
+    def assemble(self, body: Json, items: Items) -> Json:
         if items["system"] and self.by_message:
             items = items | {"system": items["system"][0]}
-        return super().join(body, items, controls)
+        return super().assemble(body, items)
 
     def reply(self) -> Reply:
         return QwenReply(self)

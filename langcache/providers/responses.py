@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 from langcache.planning.prompt import CHARS_PER_TOKEN, Kind, Role
 from langcache.planning.usage import Usage
-from langcache.providers.base import Controls, Edit, Items, Json, Part, Reply, Written, without
+from langcache.providers.base import Controls, Edit, Items, Json, Part, Reply, without
 from langcache.providers.chat import FEWEST_OUTPUT_TOKENS, Chat, ChatReply, call_part, edit_call
 
 _KINDS: dict[str, Kind] = {"reasoning": "thinking", "compaction": "summary"}
@@ -65,10 +65,13 @@ class Responses(Chat):
             item["output"] = self.edit_content(item["output"], edits)
         return edit_call(item, edits[-1]) if -1 in edits else item
 
-    def join(self, body: Json, items: Items, controls: Controls) -> Written:
-        if body.get(_INSTRUCTIONS) and not self.instructions_last:
-            items = items | {"system": items["system"][1:]}
-        return super().join(body, items, controls)
+    def assemble(self, body: Json, items: Items) -> Json:
+        system = items["system"]
+        if system and system[0].get("type") == _INSTRUCTIONS:
+            body, system = body | {_INSTRUCTIONS: system[0]["text"]}, system[1:]
+        elif body.get(_INSTRUCTIONS) and not self.instructions_last:  # all of them have moved
+            body = without(body, _INSTRUCTIONS)
+        return super().assemble(body, items | {"system": system})
 
     def request_fields(self, body: Json, controls: Controls) -> Json:
         return {}

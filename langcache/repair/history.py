@@ -24,12 +24,11 @@ from langcache.providers.copies import copy_of
 from langcache.providers.model_classes import FAMILIES, family_of
 from langcache.providers.signed_thinking import without_thinking_blocks
 from langcache.records.replies import REPLIES
+from langcache.records.stamps import ROUTE
 from langcache.repair.system_messages import as_user_text, misplaced_runs
 
-STAMP = "langcache_route"
-"""In a reply's `response_metadata`: the name of the route that wrote it."""
 _PORTABLE_ID = re.compile(r"[a-zA-Z0-9_-]{1,40}")
-_SIGNATURE = STAMP, "model_provider"
+_SIGNATURE = ROUTE, "model_provider"
 _CLAUDES = frozenset({"anthropic", "bedrock"})
 """The families that speak Claude's Messages format."""
 _OTHERS_BLOCKS = re.compile(r"thinking|reasoning(_content)?|executable_code|\w+_call")

@@ -54,7 +54,10 @@ class Forecasts:
 
     def _optimize_cost(self, call: Call, usage: Usage, evaluated: Evaluated) -> float | None:
         plan, answer = evaluated.plan, evaluated.answer
-        rules, is_rearranged = plan.lookup.route.rules, plan.lookup.context.original is not None
+        rules, is_rearranged = (
+            plan.lookup.route.rules,
+            plan.lookup.context.original_prompt is not None,
+        )
         stock = call.stock_input_cost_usd if is_rearranged else call.input_cost_usd
         simulates = rules.max_marks and rules.unmarked_read is None
         if not (simulates and answer.usage and (call.mode == "observe" or is_rearranged)):
@@ -71,14 +74,14 @@ class Forecasts:
     def _optimized(self, observed: Plan, answer: ResponseFacts, real: Usage) -> Usage:
         seen, store = observed.lookup, self.store
         context = replace(seen.context, mode="optimize", simulated=True)
-        prompt = context.original or seen.given
+        prompt = context.original_prompt or seen.given
         tokens, read = round(real.input * prompt.tokens / seen.given.tokens), real.billable()[0]
         plan = plan_request(
             prompt, context, seen.route, self._settings, store, seen.now, os.urandom(8)
         )
         store.commit(plan.updates)
         usage = planned_usage(
-            plan, tokens, read if read > seen.warm_tokens and not context.original else 0
+            plan, tokens, read if read > seen.warm_tokens and not context.original_prompt else 0
         )
         store.commit(evaluate(plan, answer._replace(usage=usage), store).updates)
         return usage

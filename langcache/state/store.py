@@ -2,11 +2,13 @@
 
 import threading
 from collections.abc import Iterable, Sequence
+from functools import partial
+from types import SimpleNamespace
 from typing import Any, TypeVar
 
 from langcache import forking
 from langcache.clock import Clock
-from langcache.planning.tables import PRIVATE, TEXTS, Key, Table, Update
+from langcache.planning.tables import PRIVATE, TEXTS, Key, Snapshot, Table, Update
 from langcache.state.bounded import Bounded
 from langcache.state.texts import Texts
 
@@ -21,7 +23,7 @@ class _Tables(dict[Table[Any], Bounded]):
 
 
 class Store:
-    """The store of a single process, and the snapshot that its decisions read.
+    """The store of a single process.
 
     Records are never changed in place, so reading takes no lock.
     """
@@ -38,14 +40,18 @@ class Store:
     def after_fork(self) -> None:
         self._lock = threading.RLock()
 
-    def get(self, table: Table[V], key: Any) -> V | None:
+    def at(self, now: float) -> Snapshot:
+        """Take a snapshot in which nothing expires after `now`, however long a decision takes."""
+        return SimpleNamespace(get=partial(self.get, now=now))
+
+    def get(self, table: Table[V], key: Any, now: float | None = None) -> V | None:
         """Give this process's copy of a record, or `None` if it has none or that has expired."""
         record: V | None
         if table is TEXTS:
             record = self.texts.get(key)
         else:
             held = self._tables[table].get(key)
-            record = held[0] if held and held[1] > self._now() else None
+            record = held[0] if held and held[1] > (now or self._now()) else None
         return record
 
     def load(self, keys: Sequence[Key], lease: bytes | None = None, seconds: float = 0.0) -> bool:
