@@ -42,8 +42,9 @@ def diagnose(
     elif usage.input < lookup.route.rules.min_tokens and not usage.read:
         finding = Finding(Change(Cause.BELOW_MINIMUM))
     else:
-        if lookup.previous and not _is_unrelated(lookup, lookup.previous, snapshot):
-            finding = _next_request(*_latest_turn(plan, lookup.previous, snapshot), snapshot, usage)
+        previous = lookup.previous
+        if previous and (lookup.kept_blocks or not _is_unrelated(lookup, previous, snapshot)):
+            finding = _next_request(*_latest_turn(plan, previous, snapshot), snapshot, usage)
         else:
             finding, updates = _first_request(plan, snapshot, usage)
         finding = _hand_off_between_nodes(lookup, usage, finding) or finding
@@ -231,7 +232,7 @@ def _is_hand_off(lookup: CacheLookup, previous: ConversationRecord, snapshot: Sn
 def _is_unrelated(lookup: CacheLookup, previous: ConversationRecord, snapshot: Snapshot) -> bool:
     """Whether the matched conversation shares no reply, as with sub-agents on one thread."""
     history = lookup.prompt.history
-    if lookup.kept_blocks or lookup.context.compacted or len(history.replies) < 2:
+    if lookup.context.compacted or len(history.replies) < 2:
         return False
     if (before := snapshot.get(TEXTS, previous.digests.messages)) is None or not before.replies:
         return False
@@ -263,7 +264,8 @@ def _why_unread(plan: Plan, lost: int) -> Finding:
         if prefix.expires <= lookup.now:
             idle = lookup.now - (prefix.expires - prefix.ttl)
             return Finding(Change(Cause.EXPIRED), lost, pause=idle, ttl=prefix.ttl)
-        if rules.lookback > 1 and not reaches(lookup.prompt, list(plan.markers), place, rules):
+        out_of_reach = rules.lookback > 1 and not reaches(lookup.prompt, plan.markers, place, rules)
+        if out_of_reach or plan.warm is None:
             return Finding(Change(Cause.UNMARKED), lost)
     elif rules.max_marks:
         return Finding(Change(Cause.UNMARKED), lost)

@@ -84,7 +84,8 @@ class Attempt:
         self.usage = reply.usage()
         if not (plan and answered):
             return None
-        call.dropped_thinking += reply.thinking * self._outgoing.withholds_thinking
+        if reply.thinking and self._outgoing.withholds_thinking:
+            call.dropped_thinking += reply.thinking
         resendable = plan.quote.priced and request.resender is not None
         call.pingable = resendable and self._dialect.can_keep_alive(request.body)
         answer = self._answer(reply)

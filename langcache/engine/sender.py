@@ -1,7 +1,7 @@
 """Sends one request: repair, parse, load, plan, write and transmit, and again after a refusal."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from msgspec.json import decode
@@ -69,7 +69,8 @@ class Sender:
         self.begin_attempt(self.context.waited_s + waited_s)
         while True:
             body = self.outgoing.body
-            self._show(body)
+            if self.engine.on_request:
+                self._show(self.engine.on_request, body)
             try:
                 response = await transmit(None if body is self.request.body else body)
             except Exception as error:
@@ -126,9 +127,10 @@ class Sender:
 
     async def _prepare(self, began: float | None) -> None:
         """Set `outgoing`. After a fault of ours, that is the request with no more than repairs."""
-        self.outgoing = Outgoing(self.request.body)
         try:
-            if began is not None:
+            if began is None:
+                self.outgoing = Outgoing(self.request.body)
+            else:
                 self._repair.begin(began)
             self.outgoing = self._completed(Outgoing(self._repair.body))
             if self.context.mode != "off":
@@ -207,9 +209,8 @@ class Sender:
     def _book(self, attempt: Attempt, error: BaseException | None) -> None:
         engine, call, plan = self.engine, attempt.call, self.outgoing.plan
         if self._answered:
-            call.repaired, call.dropped_thinking = self._repair.describe(
-                self.reply.dropped_thinking
-            )
+            dropped = self.reply.dropped_thinking
+            call.repaired, call.dropped_thinking = self._repair.describe(dropped)
         self.calls.append(call)
         try:
             result = attempt.learn(self.request, self.reply, error, answered=self._answered)
@@ -222,10 +223,9 @@ class Sender:
         finally:
             attempt.close(self.reply, None if self._answered else error)
 
-    def _show(self, body: Json) -> None:
+    def _show(self, listener: Callable[[Json], object], body: Json) -> None:
         try:
-            if listener := self.engine.on_request:
-                listener(decode(encode(body)))
+            listener(decode(encode(body)))
         except Exception as error:
             self.engine.notices.fault("calling on_request", error)
 

@@ -13,24 +13,29 @@ class Rates:
     output: float = 0.0
     writes: Mapping[int, float] = field(default_factory=dict)
     """By TTL in seconds. A write price replaces the input price."""
-    _shortest_write: float = field(init=False, repr=False, compare=False)
+    short_write: float = field(init=False, repr=False, compare=False)
+    """The price of the shortest-lived write, and of any whose TTL has none of its own."""
 
     def __post_init__(self) -> None:
         price = self.writes[min(self.writes)] if self.writes else self.input
-        object.__setattr__(self, "_shortest_write", price)
+        object.__setattr__(self, "short_write", price)
 
     def write(self, ttl: int | None = None) -> float:
-        """Give the price of a write, or of the shortest-lived one if `ttl` has none of its own."""
-        return self.writes.get(ttl or 0, self._shortest_write)
+        """Give the price of a write with this TTL."""
+        return self.writes.get(ttl or 0, self.short_write)
 
     def prompt_cost(self, tokens: int, read: int, written: int, ttl: int | None = None) -> float:
         """Price a prompt of `tokens`, of which some are read, some written and the rest plain."""
-        write = self.writes.get(ttl or 0, self._shortest_write)
+        write = self.writes.get(ttl or 0, self.short_write)
         return read * self.read + written * write + (tokens - read - written) * self.input
 
     def miss_cost(self, tokens: int, ttl: int | None = None) -> float:
         """Price writing `tokens` again in place of reading them. On Nova that costs nothing."""
-        return tokens * max(0.0, self.write(ttl) - self.read)
+        return tokens * max(0.0, self.writes.get(ttl or 0, self.short_write) - self.read)
+
+    def premium(self, ttl: int) -> float:
+        """Price what a longer TTL adds to the write of one token."""
+        return self.writes.get(ttl, self.short_write) - self.short_write
 
     def write_gain(self, chance: float, ttl: int | None = None) -> float:
         """Estimate the saving from writing one token that a later request reads with `chance`."""

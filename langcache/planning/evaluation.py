@@ -160,12 +160,9 @@ def _entry_updates(plan: Plan, entries: list[PlacedEntry]) -> list[Update]:
     for key, entry, place in entries:
         updates.append(ENTRIES.put(key, entry, entry.lifetime))
         unwritten.discard(place)
-    if (
-        plan.choice
-        and prompt.end in unwritten
-        and all(e.place != plan.choice.before_tail for e in entries)
-    ):
-        unwritten.add(plan.choice.before_tail)
+    before_tail = plan.choice.before_tail if plan.choice and prompt.end in unwritten else None
+    if before_tail and all(each.place != before_tail for each in entries):
+        unwritten.add(before_tail)
     for place in filter(None, unwritten):
         prefix = prompt.prefixes[place]
         entry = lookup.seen.get(place) or Entry(0, lookup.tokens_at(place), prefix.layout)

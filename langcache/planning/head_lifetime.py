@@ -28,7 +28,7 @@ def hour_lead(lead: float, lookup: CacheLookup, rates: Rates) -> float:
     if gap is not None and gap <= ttls[0]:
         return lead
     saved = rates.miss_cost(1, ttls[0]) / rates.input
-    premium = (rates.write(ttls[-1]) - rates.write(ttls[0])) / rates.input
+    premium = rates.premium(ttls[-1]) / rates.input
     late = gap is not None and gap <= ttls[-1]
     return lead * (1 - 1 / HEAD_MEMORY) + (saved if late else -premium)
 

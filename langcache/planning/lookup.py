@@ -65,6 +65,8 @@ class CacheLookup(Struct, frozen=True, kw_only=True):
     lost: int | None
     """How many blocks the previous request lost from its end, or `ALL_LOST`. `None` where that
     says nothing of the next request, as after a compaction or a retry."""
+    tail_blocks: int
+    """How many of this request's last blocks the next one is expected to lack."""
     compacted: bool
     turn_ends: list[Place]
     """Where its conversation's earlier requests ended, the latest first."""
@@ -147,7 +149,7 @@ def look_up(
         else state.scale
     )
     found = _find_entries(prompt, context, route, match, past, ends, snapshot, now)
-    tokens = round(prompt.tokens * scale)
+    tokens, lost = round(prompt.tokens * scale), _lost(past, found)
     return CacheLookup(
         context=context,
         route=route,
@@ -169,7 +171,8 @@ def look_up(
         same_head=past.same_head,
         kept_blocks=past.kept,
         shared_estimate=_shared_estimate(prompt, past, found),
-        lost=_lost(past, found),
+        lost=lost,
+        tail_blocks=site.variant.tail_blocks if lost is None else _last_loss(lost, previous),
         compacted=past.compacted,
         turn_ends=ends,
         last_turn_end=ends[0] if ends else None,
@@ -321,6 +324,11 @@ def _lost(past: _Past, found: _Found) -> int | None:
         return None
     lost = past.previous.length - past.kept
     return lost if lost <= LONGEST_TAIL and (past.kept or lost < SHORT_HISTORY) else ALL_LOST
+
+
+def _last_loss(lost: int, previous: ConversationRecord | None) -> int:
+    """A note may be added to only every other request, so the one before counts too."""
+    return max(0, lost or (previous and previous.lost) or 0)
 
 
 def _resumed(seen: dict[Place, Entry], layers: list[Place]) -> Place | None:

@@ -28,8 +28,6 @@ class Markers(NamedTuple):
     """The TTL of each, in the order of the prompt."""
     reason: str
     choice: WriteChoice | None = None
-    reads: bool = True
-    """Otherwise the request passes over the entry that is warm."""
 
 
 class Lifetimes(NamedTuple):
@@ -52,7 +50,7 @@ def choose_markers(
     ttl = _ttl(lookup, rates, lifetimes, None if passes_head else lookup.warm, snapshot)
     choice = choose_write(lookup, rates, ttl, max(ttl, HOUR) if lifetimes.keep_alive else ttl)
     if passes_head and ttl > offered[0] and choice.policy == Policy.ALL and choice.end:
-        return Markers({choice.end: ttl}, REASONS[choice.policy], choice, reads=False)
+        return Markers({choice.end: ttl}, REASONS[choice.policy], choice)
     target = Target(choice.end, ttl, offered, lasting_head(lookup, rates), choice.before_tail)
     markers = place_markers(lookup, target)
     has_automatic_cache = lookup.route.rules.unmarked_read and not lookup.prompt.given_markers

@@ -1,11 +1,11 @@
 """Spends a request's few markers where the expected saving is highest, and gives each its TTL."""
 
+from bisect import bisect_left
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from langcache.planning import candidates
 from langcache.planning.lookup import CacheLookup
-from langcache.planning.policy import tail_blocks
 from langcache.planning.prompt import Place, Prompt
 from langcache.planning.rules import Rules
 
@@ -15,6 +15,9 @@ REPEATED, LIKELY, UNLIKELY = 1.0, 0.9, 0.02
 """Ranks for spare markers: a prefix that came back, a head, and a user's first words."""
 BELOW_MINIMUM = 0.01
 """A further rank, for a prefix that only an estimate puts below the model's minimum."""
+
+Spare = tuple[Place, float]
+"""A place that could take a spare marker, and its rank."""
 
 
 class Target(NamedTuple):
@@ -88,17 +91,18 @@ def _ttl_at(lookup: CacheLookup, target: Target, place: Place) -> int:
     return held if place <= warm else min(wanted, held)
 
 
-def _spare_places(lookup: CacheLookup, before_tail: Place | None, end: Place) -> dict[Place, float]:
-    """The places before `end` at which a later request might read, with how likely that is."""
+def _spare_places(lookup: CacheLookup, before_tail: Place | None, end: Place) -> list[Spare]:
+    """The places before `end` at which a later request might read, in order."""
     prompt, previous, places = lookup.prompt, lookup.previous, {}
     for place in lookup.layers or candidates.layers(prompt):
         stable = place[0] < prompt.history_start or previous or place[0] in prompt.cuts
         places[place] = REPEATED if place in lookup.seen else LIKELY if stable else UNLIKELY
-    if before_tail and tail_blocks(lookup):
+    if before_tail and lookup.tail_blocks:
         places[before_tail] = REPEATED
     if summary := _summary_end(lookup):
         places.setdefault(summary, UNLIKELY)
-    return {place: places[place] for place in sorted(places) if place < end}
+    spare = sorted(places.items())
+    return spare[: bisect_left(spare, (end,))]
 
 
 def _summary_end(lookup: CacheLookup) -> Place | None:
@@ -108,12 +112,10 @@ def _summary_end(lookup: CacheLookup) -> Place | None:
     return lookup.prompt.markable(lookup.prompt.history_start + (summaries[-1] if summaries else 0))
 
 
-def _best(
-    lookup: CacheLookup, markers: Mapping[Place, int], spare: Mapping[Place, float]
-) -> Place | None:
+def _best(lookup: CacheLookup, markers: Mapping[Place, int], spare: list[Spare]) -> Place | None:
     """The place that saves the most when the next marker's entry cannot be read."""
     best, best_gain, covered = None, 0.0, 0
-    for place, chance in spare.items():
+    for place, chance in spare:
         tokens = round(lookup.prompt.prefixes[place].tokens * lookup.scale)
         if place in markers:
             covered = tokens

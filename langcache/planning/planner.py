@@ -120,14 +120,14 @@ def plan_request(
     if optimizes and route.keyed:
         shard, learned = cache_keys.choose_shard(lookup, conversation, snapshot)
         updates += learned
-    by_place, reason, choice, reads = markers
+    by_place, reason, choice = markers
     return Plan(
         lookup=lookup,
         quote=quoted,
         conversation=conversation,
         markers=by_place,
         ttl=by_place[max(by_place)] if by_place else None,
-        warm=lookup.warm if reads else None,
+        warm=_readable(lookup, by_place),
         choice=choice,
         write=choice.write if choice else None,
         timing=timing,
@@ -140,6 +140,16 @@ def plan_request(
         updates=updates,
         reservation=reservation,
     )
+
+
+def _readable(lookup: CacheLookup, markers: dict[Place, int]) -> Place | None:
+    """The warm entry, unless a longer TTL follows. Claude then writes it again with that TTL."""
+    if (warm := lookup.warm) is None:
+        return None
+    for place, ttl in markers.items():
+        if place > warm and ttl > lookup.seen[warm].ttl:
+            return None
+    return warm
 
 
 def _examples(lookup: CacheLookup) -> int:
@@ -180,8 +190,9 @@ def _reservation(
     premium, choice = 0.0, markers.choice
     if max(markers.by_place.values(), default=0) > ttls[0]:
         end = max(place for place, ttl in markers.by_place.items() if ttl > ttls[0])
-        new = max(0, lookup.tokens_at(end) - lookup.warm_tokens * markers.reads)
-        premium = new * (rates.write(ttls[-1]) - rates.write(ttls[0]))
+        reads = _readable(lookup, markers.by_place) is not None
+        new = max(0, lookup.tokens_at(end) - lookup.warm_tokens * reads)
+        premium = new * rates.premium(ttls[-1])
     skipped = choice.write if choice and choice.policy < Policy.ALL else None
     surplus, site = choice.surplus if choice else 0.0, lookup.site
     if not (premium or skipped or surplus):

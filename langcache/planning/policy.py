@@ -79,13 +79,6 @@ def choose_write(lookup: CacheLookup, rates: Rates, ttl: int, window: float) -> 
     return WriteChoice(policy, furthest[policy], places[Policy.BEFORE_TAIL], write, surplus)
 
 
-def tail_blocks(lookup: CacheLookup) -> int:
-    """Count the last blocks that the next request is expected to lack."""
-    if (lost := lookup.lost) is None:
-        return lookup.site.variant.tail_blocks
-    return max(0, lost or (lookup.previous and lookup.previous.lost) or 0)
-
-
 def _stage(lookup: CacheLookup) -> Stage:
     previous, lost = lookup.previous, lookup.lost
     if previous is None:
@@ -103,7 +96,7 @@ def _before_tail(lookup: CacheLookup) -> Place | None:
         return last, cuts[-1]
     if prompt.open_turn:
         return prompt.end
-    return prompt.request_end(last + 1 - max(1, tail_blocks(lookup)))
+    return prompt.request_end(last + 1 - max(1, lookup.tail_blocks))
 
 
 def _follow(lookup: CacheLookup, write: ShadowWrite, rates: Rates) -> tuple[Policy, float]:

@@ -97,6 +97,6 @@ def _read_from_others(lookup: CacheLookup, real: Usage, size: int, from_others: 
 
 def _ends_with_notes(lookup: CacheLookup) -> bool:
     """Stock writes only to the very end, so it never reads a history whose ends are not saved."""
-    previous = lookup.previous
-    tails = (lookup.lost, previous.lost) if previous else (lookup.site.variant.tail_blocks,)
-    return all((blocks or 0) > 0 for blocks in tails)
+    if previous := lookup.previous:
+        return min(lookup.lost or 0, previous.lost or 0) > 0
+    return lookup.site.variant.tail_blocks > 0

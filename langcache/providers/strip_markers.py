@@ -1,6 +1,7 @@
 """Removes markers that a model class would choke on, or pass to the model as content."""
 
 from collections.abc import Mapping
+from itertools import compress, count, repeat
 from operator import attrgetter
 from typing import Any
 
@@ -23,12 +24,10 @@ _content = attrgetter("content")
 def strip_messages(messages: list[BaseMessage], native: frozenset[str]) -> list[BaseMessage]:
     """Copy the messages that hold a marker which is not `native`, without it."""
     contents = list(map(_content, messages))
-    if set(map(type, contents)) == {str}:
-        return messages
     foreign, cleaned = MARKERS - native, list(messages)
     unsuspected = (foreign | {"extras"}).isdisjoint
-    for index, content in enumerate(contents):
-        if not isinstance(content, str) and not all(map(unsuspected, content)):
+    for index in compress(count(), map(isinstance, contents, repeat(list))):
+        if not all(map(unsuspected, content := contents[index])):
             blocks = [_unmarked(b, foreign) if isinstance(b, dict) else b for b in content]
             if blocks != content:
                 cleaned[index] = messages[index].model_copy(update={"content": _restored(blocks)})

@@ -80,23 +80,20 @@ class Forecasts:
             prompt, context, seen.route, self._settings, store, seen.now, os.urandom(8)
         )
         store.commit(plan.updates)
-        usage = planned_usage(
-            plan, tokens, read if read > seen.warm_tokens and not context.original_prompt else 0
-        )
+        from_others = read > seen.warm_tokens and not context.original_prompt
+        usage = planned_usage(plan, tokens, read if from_others else 0)
         store.commit(evaluate(plan, answer._replace(usage=usage), store).updates)
         return usage
 
     def _cost(self, call: Call, plan: Plan, real: Usage, other: Usage) -> float | None:
         """At the real request's tier and surcharges, and in proportion to a host's own charge."""
-        counts = {
-            name: getattr(other, name) for name in ("input", "read", "written", "written_by_ttl")
-        }
-        if (real.input, real.read) == (other.input, other.read) and not (
-            real.written or other.written
-        ):
+        writes = real.written or other.written
+        if (real.input, real.read) == (other.input, other.read) and not writes:
             return call.input_cost_usd
         price_list, listed = plan.lookup.route.price_list, replace(real, charged_usd=None)
-        theirs = self._prices.bill(price_list, call.model, replace(listed, **counts), call.at, None)
+        counted = replace(listed, input=other.input, read=other.read, written=other.written)
+        counted.written_by_ttl = other.written_by_ttl
+        theirs = self._prices.bill(price_list, call.model, counted, call.at, None)
         if real.charged_usd is None or theirs.input is None:
             return theirs.input
         ours = self._prices.bill(price_list, call.model, listed, call.at, call.ttl_s).input

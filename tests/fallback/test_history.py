@@ -100,7 +100,7 @@ def test_deepseek_takes_over_a_tool_loop_in_every_mode(fake, mode):
     step(fake, model, history := [SYSTEM, HumanMessage("Go.")])
     fake.fail(Fault(401), provider="anthropic")
     assert step(fake, model, history).startswith("deepseek")
-    assert ("thinking" in fake.requests[-1].body) == (mode == "off")
+    assert "reasoning_content" in fake.requests[-1].body["messages"][2]
 
 
 @pytest.mark.parametrize("name", SPECS)

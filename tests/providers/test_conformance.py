@@ -190,13 +190,13 @@ def test_a_refused_marker_is_left_out_from_then_on(route, fake, cache, warnings)
     if not route.marks:
         pytest.skip("it is sent no marker")
     model = cache.wrap(route.model(fake))
-    converse(model, 6, list(OPENING))  # Qwen is sent markers once they are seen to pay
-    fake.clock.advance(600)
-    model.invoke(OPENING)
+    for _ in range(2 * (route.provider == "qwen")):  # it gets markers once they are seen to pay
+        converse(model, 12, [SYSTEM])
+        fake.clock.advance(600)
+    converse(model, 1, [SYSTEM])
     sent = json.dumps(fake.requests[-1].body)
     [name] = [n for n in ("cache_control", "prompt_cache_breakpoint", "cachePoint") if n in sent]
     fake.fail(Fault(refuses=name))
-    list(model.stream(OPENING))
-    model.invoke(OPENING)
-    assert [request.status for request in fake.requests[6:]] == [200, 400, 200, 200]
+    converse(model, 2, [SYSTEM])
+    assert [request.status for request in fake.requests[-4:]] == [200, 400, 200, 200]
     assert any(name in warning for warning in warnings())

@@ -91,12 +91,19 @@ def test_qwen_4_reads_at_one_price_so_only_a_longer_life_takes_a_marker(fake, ca
 def test_newer_qwens_get_one_marker_a_message_and_one_for_all_system_messages(fake, cache):
     blocks = [{"type": "text", "text": text(1500, n)} for n in range(3)]
     model = fake.chat_model("openai:qwen3.5-plus", base_url=DASHSCOPE)
-    for _ in range(2):  # markers are sent once they are seen to pay
-        converse(cache.wrap(model), 6, [SYSTEM, SystemMessage(blocks), HumanMessage(blocks)])
+    for turns in 12, 12, 1:  # markers are sent once they are seen to pay
         fake.clock.advance(600)
-    cache.wrap(model).invoke([SYSTEM, SystemMessage(blocks), HumanMessage(blocks)])
+        converse(cache.wrap(model), turns, [SYSTEM, SystemMessage(blocks), HumanMessage(blocks)])
     sent = set(markers(fake.requests[-1].body))
-    assert {"messages.1.content.2"} <= sent <= {"messages.1.content.2", "messages.2.content.2"}
+    assert (
+        {"messages.1.content.2"}
+        <= sent
+        <= {
+            "messages.1.content.2",
+            "messages.2.content.2",
+            "messages.3.content.0",
+        }
+    )
 
 
 def test_qwens_prices_are_unknown_unless_sourced_or_given():

@@ -35,9 +35,11 @@ class ActiveCall(Struct, eq=False):
 
     def reach(self, model: Any) -> ModelClass | None:
         """Take `model` for the one that sends, if its SDK can be patched."""
-        model_class = model_class_of(model.__class__)
-        is_needed = self.context.mode != "off" or self.context.in_fallback
-        if model_class is None or not (is_needed or binds_to_our_changes(self.messages)):
+        if (model_class := model_class_of(model.__class__)) is None:
+            return None
+        # Hosts of OpenAI's format may demand fields that another route's replies lack.
+        conforms = self.context.in_fallback and model_class.sdk == "openai"
+        if self.context.mode == "off" and not (conforms or binds_to_our_changes(self.messages)):
             return None
         if not sdk_patches.install(model_class.module, model_class.sdk):
             return None

@@ -68,7 +68,7 @@ def choose_ttl(
     short, long = ttls[0], ttls[-1]
     if warm_ttl and warm_ttl < long:  # a long write would forfeit the read of a short entry
         return short
-    premium = new_tokens * (rates.write(long) - rates.write(short))
+    premium = new_tokens * rates.premium(long)
     if warm_ttl:
         return long if bills.credit >= premium else short
     best = bills.behind.index(0.0) - 2
@@ -91,7 +91,7 @@ def bill_ttls(
     """
     short, long, gap = ttls[0], ttls[-1], timing.gap
     tokens, shared, read, written, stock_read, held = reuse
-    miss, premium = rates.miss_cost(1, short), rates.write(long) - rates.write(short)
+    miss, premium = rates.miss_cost(1, short), rates.premium(long)
     stock = rates.prompt_cost(tokens, stock_read, tokens - stock_read, short)
     paid = rates.prompt_cost(tokens, read, written, short)  # a premium was charged on sending
     short_read = long_read = max(read, stock_read)
