@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 
 DATA ?= ../shared/data
+APPS := $(DATA)/apps $(DATA)/apps_more
 BENCH := $(BIN)/python -m benchmarks
 
 .PHONY: demo test test-oldest lint bench bench-speed
@@ -26,9 +27,9 @@ lint: .venv/installed
 
 # Every simulated bill too. DATA holds the recordings and traces that benchmarks/README.md credits.
 bench: bench-speed .venv-peers/installed
-	$(BENCH).apps $(DATA)/apps --append-only
-	$(BENCH).apps $(DATA)/apps --append-only --thinking --model claude
-	$(BENCH).forecasts $(DATA)/apps
+	$(BENCH).apps $(APPS) --append-only --file
+	$(BENCH).apps $(APPS) --append-only --thinking --model claude
+	$(BENCH).forecasts $(APPS)
 	$(BENCH).search
 	$(BENCH).prefixes
 	$(BENCH).conversations $(DATA)/conversations/*.jsonl.gz
@@ -44,6 +45,7 @@ bench: bench-speed .venv-peers/installed
 # Call overhead, start-up, memory and the time for a report. About six minutes.
 bench-speed: .venv/installed
 	$(BENCH).overhead
+	$(BENCH).calls
 	$(BENCH).updates
 	$(BENCH).latency
 	$(BENCH).memory

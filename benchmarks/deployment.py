@@ -19,7 +19,7 @@ LATENCY_S = 1.0
 # The options of each contender's `LangCache`. "stock" and "bare" have none.
 OPTIONS = {
     "langcache": {},
-    "append_only": {"append_only": True, "secret": "benchmark" * 4},
+    "append_only": {"append_only": True},
     "file": {},
     "observe": {"mode": "observe"},
 }

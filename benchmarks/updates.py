@@ -23,7 +23,7 @@ CHANGES = {
         f"The time is {len(notes) // 60}:{len(notes) % 60:02}.\n{rules}\nSteps: {len(notes)}"
     ),
 }
-SETTINGS = {"defaults": {}, "append_only": {"append_only": True, "secret": "benchmark" * 4}}
+SETTINGS = {"defaults": {}, "append_only": {"append_only": True}}
 
 
 def measure(change, settings: dict, checkpoints: list[int]) -> list[str]:

@@ -101,7 +101,7 @@ def test_the_reference_gives_each_argument_its_real_default():
 
 
 def test_the_references_signatures_name_the_real_parameters():
-    owners = langcache, langcache.testing, langcache.LangCache
+    owners = langcache.LangCache, langcache, langcache.testing
     for name, shown in re.findall(r"^\| `(\w+)\((.*?)\)`", REFERENCE, re.M):
         real = next((getattr(each, name) for each in owners if hasattr(each, name)), None)
         if real and "**options" not in shown:

@@ -3,6 +3,8 @@
 import sys
 from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import takewhile
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import msgspec
@@ -91,7 +93,7 @@ class Appender:
         assert items
         self._items, self._turns = items, Turns(self._forms, prompt, items["messages"])
         origin, refused = context.origin, context.allowed.without
-        self._agent = _hash(f"{origin.tenant}\0{origin.place}\0{origin.agent}".encode(), key)
+        self._agent = _hash(f"{origin.tenant}\0{origin.path}\0{origin.agent}".encode(), key)
         self._site = site_key(prompt, context) + route.key
         self._tools = self._names(prompt.tools)
         is_open = AFTER_RESULTS not in refused and self._forms.takes_more_after_results(body)
@@ -113,7 +115,7 @@ class Appender:
             stakes_of(prompt, known.past, route, now, ttl) if known.past else None,
             is_first=not prompt.turn,
             is_bound=route.rules.binds_thinking and "thinking" in prompt.history.first,
-            turn_tokens=prompt.tokens - _before_latest_words(prompt),
+            turn_tokens=_latest_words(prompt.history),
         )
         text = SystemText(texts_in(self._items["system"]), self._key.seed)
         spans = choose_spans(text, request, partial(self._earlier_text, known, snapshot))
@@ -302,10 +304,10 @@ class Appender:
         return AFTER_RESULTS if self._turns.has_results(self._turn or 0) else TEXT
 
 
-def _before_latest_words(prompt: Prompt) -> int:
-    """Count the tokens before the user's latest words."""
-    end = replace(prompt, open_turn=True).request_end(len(prompt.blocks))
-    return prompt.prefixes[end].tokens if end else 0
+def _latest_words(history: Section) -> int:
+    """Count the tokens of the user's latest words."""
+    words = sum(1 for _ in takewhile(attrgetter("from_user"), reversed(history.blocks)))
+    return history.tokens - history.tokens_before(len(history.blocks) - words)
 
 
 def _same_head(one: Sent, other: Sent) -> bool:

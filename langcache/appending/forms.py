@@ -32,6 +32,7 @@ class Forms:
         self.dialect = dialect
 
     def takes_text(self, body: Json) -> bool:
+        """Whether this request's history can hold text of ours."""
         return False
 
     def takes_more_after_results(self, body: Json) -> bool:
@@ -43,9 +44,11 @@ class Forms:
         return False
 
     def is_plain(self, tool: Json) -> bool:
+        """Whether a tool is a function of the application's, and so may move."""
         return False
 
     def has_results(self, item: Json) -> bool:
+        """Whether an item on the user's side holds results of tools."""
         return False
 
     def with_text(self, item: Json, text: str) -> list[Json]:

@@ -77,13 +77,15 @@ class SystemText:
         return [self.hash(_label(line)) for line in self.lines]
 
     def hash(self, text: str) -> int:
+        """Hash a text under the key."""
         return xxh3_64_intdigest(text.encode(), self.seed)
 
     def chars(self, lines: range) -> slice:
-        """Where these lines lie in `whole`, with the character that ends the line before."""
+        """Find where these lines lie in `whole`, from the end of the line before."""
         return slice(max(0, self.offsets[lines.start] - 1), self.offsets[lines.stop])
 
     def text(self, lines: range) -> str:
+        """Give the text of these lines."""
         return self.whole[self.chars(lines)]
 
     def fixed_hash(self, found: Iterable[Found]) -> int:

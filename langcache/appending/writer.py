@@ -33,14 +33,14 @@ class Turns:
         self.latest = prompt.turn
 
     def end(self, turn: int) -> int | None:
-        """The last item before the reply to a turn. `None` if the turn is not the user's side's."""
+        """Find the last item before a turn's reply. `None` if that item is the model's."""
         history = self._history
         stop = history.replies[turn] if turn < self.latest else len(history.blocks)
         last = history.blocks[stop - 1]
         return None if not stop or last.from_model else last.item
 
     def slot(self, turn: int) -> int | None:
-        """The turn's last item that holds the user's words or a tool's result."""
+        """Find the turn's last item that holds the user's words or a tool's result."""
         history, end = self._history, self.end(turn)
         start = history.blocks[history.reply_end(turn)].item + 1 if turn else 0
         items = range(end, start - 1, -1) if end is not None else ()
@@ -51,7 +51,7 @@ class Turns:
         return slot is not None and self._forms.has_results(self._items[slot])
 
     def open(self, *, after_results: bool) -> int | None:
-        """The latest turn that can take text."""
+        """Find the latest turn that can take text."""
         turns = (turn for turn in range(self.latest, -1, -1) if self.slot(turn) is not None)
         return next((turn for turn in turns if after_results or not self.has_results(turn)), None)
 
@@ -125,7 +125,7 @@ class Writer:
             self.tail = self.tail._replace(tools=self._offers.pop(self._turns.latest, []))
 
     def body(self, given: Json) -> Json:
-        """The request so far, without its tail."""
+        """Build the request so far, without its tail."""
         forms, turns, items = self._forms, self._turns, self._items["messages"]
         runs: dict[int, list[Json]] = {}
         for turn, texts in self._texts.items():

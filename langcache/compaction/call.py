@@ -54,7 +54,7 @@ class CompactedCall:
         self.window = window_of(call.model)
         self.band = policy.band_for(self.window, settings.trigger, settings.early, settings.keep)
         self.scope = origin.tenant, origin.thread, settings.strategy, settings.instruction
-        key = "latest", origin.tenant, origin.place, self.model_name
+        key = "latest", origin.tenant, origin.path, self.model_name
         if (latest := texts.get(key)) is None:
             texts.put(key, latest := LatestCall(), ENTRY_BYTES)
         self.latest: LatestCall = latest
@@ -64,7 +64,7 @@ class CompactedCall:
         self.refresh()
 
     def to_send(self, **context: Any) -> ModelCall:
-        """The call with the compacted messages, and with these changes to its context."""
+        """Copy the call with the compacted messages, and these changes to its context."""
         call, pending = self.call, self.history.pending
         if pending and not pending.sent:
             context["compacted"] = True
@@ -72,7 +72,7 @@ class CompactedCall:
         return replace(call, messages=messages, context=replace(call.context, **context))
 
     def preview(self) -> ModelCall:
-        """The call as it would be sent. Filler stands for a summary that is due."""
+        """Build the call as it would be sent. Filler stands for a summary that is due."""
         due = self.call.context.mode == "optimize" and self.sizes.tokens >= self.band.trigger
         cut = self.cut(self.band.keep) if due else None
         if not (cut and policy.worth_a_cut(self.band, cut.estimate, self.band.trigger)):
@@ -85,7 +85,7 @@ class CompactedCall:
         return self.to_send(compacted=True)
 
     def changes_for(self, cut: CutPoint) -> dict[str, Any]:
-        """What a cut does to the record, apart from any summary."""
+        """Work out what a cut does to the record, apart from any summary."""
         record = self.history.record
         end = record.dropped + cut.position
         if self.settings.strategy == "clear_tool_results":
@@ -99,7 +99,7 @@ class CompactedCall:
         return bool(subject and policy.may_be_overflow(subject, tokens, self.window, largest))
 
     def first(self, count: int) -> list[BaseMessage]:
-        """The history as the model sees it, up to so many of the kept messages."""
+        """Give the history as the model sees it, up to so many of the kept messages."""
         return [*self.lead, *self.kept[:count]]
 
     def change(self, **changes: Any) -> None:
@@ -154,7 +154,7 @@ class CompactedCall:
         return policy.is_mostly_cold(known, self.sizes.head)
 
     def cut(self, keep: float) -> CutPoint:
-        """The latest cut that leaves so many tokens of history."""
+        """Find the latest cut that leaves so many tokens of history."""
         sizes, record, task, summary = self.sizes, self.history.record, None, 0
         position = sizes.cut(keep)
         saving = sizes.between(0, position)
@@ -218,7 +218,7 @@ class CompactedCall:
 
 
 def window_of(model: BaseChatModel) -> int | None:
-    """A model's context window, if its profile states one."""
+    """Read a model's context window, if its profile states one."""
     return profile_of(model).get("max_input_tokens")
 
 

@@ -36,7 +36,7 @@ class Compactor:
         """It has compacted for an error that only might have been an overflow."""
 
     def to_send(self) -> ModelCall:
-        """The call as it stands, with the reason for any compaction."""
+        """Give the call as it stands, with the reason for any compaction."""
         return self._compacted.to_send(reason=self._reason, last_use=self._last_use)
 
     async def compact_if_due(self) -> None:
@@ -55,7 +55,7 @@ class Compactor:
             self._last_use = policy.is_last_use(band, cut.estimate, known.rates, known.ttl)
 
     async def recover(self, error: Exception) -> None:
-        """After the call has failed: make the prompt fit for another try, or raise."""
+        """Make the prompt of a failed call fit for another try, or raise."""
         compacted, known = self._compacted, overflowed(error)
         if known and not isinstance(error, AllRoutesFailedError):
             return await self._make_fit(error)
@@ -120,7 +120,7 @@ class Compactor:
             if policy.worth_a_cut(band, cut, band.trigger):
                 return "the prompt reached its trigger"
             engine.notices.warn(
-                ("compaction holds", self._context.origin.place, band),
+                ("compaction holds", self._context.origin.path, band),
                 "A prompt of about %d tokens is over its compaction trigger of %d, but %r could "
                 "remove only %d. It goes as it is until more can be removed.",
                 *(cut.tokens, band.trigger, self._settings.strategy, max(0, cut.saving)),

@@ -25,7 +25,7 @@ def overflowed(error: BaseException) -> bool:
 
 
 def subject_of_refusal(error: Exception) -> str | None:
-    """What an unfamiliar refusal of a request seems to be about. `None` for any other error."""
+    """Guess what an unfamiliar refusal of a request is about. `None` for any other error."""
     if status_of(error) not in STATUSES or classify(error).kind != ErrorKind.UNKNOWN:
         return None
     return subject_of(str(error).lower())

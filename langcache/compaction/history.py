@@ -87,7 +87,7 @@ class History:
         return self._saw_other_system or bool(hashes)
 
     def stored_record(self) -> dict[str, object]:
-        """The record as a reply is to carry it."""
+        """Encode the record as a reply is to carry it."""
         record = self.record
         if record.summary is not None:
             text = record.summary.encode(errors="surrogatepass")
@@ -109,7 +109,7 @@ class History:
             self._texts.drop(key)
 
     def prompt_count(self) -> PromptCount | None:
-        """The provider's count of the prompt before the latest reply, if this one extends it."""
+        """Find the provider's count of the prompt before the latest reply, if this extends it."""
         if self.pending or self.last_reply < self.record.dropped:
             return None
         found = read(self.messages[self.last_reply], PROMPT, PromptCount)

@@ -66,7 +66,7 @@ class CutEstimate(NamedTuple):
 
 
 def band_for(window: int | None, trigger: int | None, early: int | None, keep: int | None) -> Band:
-    """The user's thresholds, with defaults for a model that has this context window."""
+    """Complete the user's thresholds with defaults for a model of this context window."""
     trigger = trigger or max(
         round((window or ASSUMED_WINDOW) * TRIGGER_SHARE), round((keep or 0) / KEEP_AT_MOST)
     )
@@ -100,7 +100,7 @@ def has_room_for_task(band: Band, tokens: int, head: int, task: float) -> bool:
 
 
 def keep_after_overflow(band: Band, tokens: int, window: int | None, earlier: int) -> float:
-    """The tokens to keep after an overflow: a quarter as many for each `earlier` recovery."""
+    """Choose the tokens to keep after an overflow: a quarter as many for each `earlier` one."""
     return min(band.keep, tokens / 2, (window or tokens) / 2) / (1 << 2 * earlier)
 
 
@@ -131,7 +131,7 @@ def flaw_in_summary(text: str, replaced: float) -> str | None:
 
 
 def calls_to_skip(failures: int) -> int:
-    """How many calls to let pass before another try. The gap doubles with each failure."""
+    """Count the calls to let pass before another try. The gap doubles with each failure."""
     return (1 << failures) // 2 - 1
 
 

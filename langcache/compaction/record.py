@@ -71,7 +71,7 @@ def read(message: BaseMessage, key: str, kind: type[T]) -> T | None:
 
 
 def digests(history: Sequence[BaseMessage], lengths: Iterable[int]) -> dict[int, str]:
-    """The hash of the history's start, at each length, in one pass."""
+    """Hash the history's start at each length, in one pass."""
     state, start, found = xxh3_128(), 0, {}
     for length in sorted(set(lengths)):
         if length <= len(history):

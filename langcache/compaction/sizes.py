@@ -19,7 +19,7 @@ SCALE_PRIOR = 500
 
 
 def scale_of(tokens: float, estimated: float) -> float:
-    """How many of the provider's tokens an estimated one stands for."""
+    """Work out how many of the provider's tokens an estimated one stands for."""
     return (tokens + SCALE_PRIOR) / (estimated + SCALE_PRIOR)
 
 
@@ -52,11 +52,11 @@ class Sizes:
         return list(accumulate(map(estimate, self._kept), initial=0.0))
 
     def between(self, start: int, end: int) -> int:
-        """The tokens of the kept messages from `start` up to `end`."""
+        """Estimate the tokens of the kept messages from `start` up to `end`."""
         return round((self._before[end] - self._before[start]) * self.scale)
 
     def boundaries(self) -> list[int]:
-        """Where the messages can be parted without separating a tool call from its result."""
+        """List where the messages can be parted without separating a call from its result."""
         kept, found, owed = self._kept, [], False
         for index in range(len(kept) - 1, 0, -1):
             message = kept[index]
@@ -71,12 +71,12 @@ class Sizes:
         return found[::-1]
 
     def cut(self, keep: float) -> int:
-        """The latest boundary that leaves `keep` tokens after it, or else 0."""
+        """Find the latest boundary that leaves `keep` tokens after it, or else 0."""
         latest = bisect_right(self._before, self._before[-1] - keep / self.scale) - 1
         return max((index for index in self.boundaries() if index <= latest), default=0)
 
     def clearable(self, end: int) -> int:
-        """The tokens that clearing the tool results before `end` would save."""
+        """Estimate the tokens that clearing the tool results before `end` would save."""
         results = [m for m in self._kept[:end] if m.type in RESULTS and is_clearable(m)]
         return round((total(results) - len(results) * len(CLEARED) / CHARS_PER_TOKEN) * self.scale)
 

@@ -42,7 +42,7 @@ async def summarize(compacted: CompactedCall, own: SummaryClient, cut: CutPoint)
 async def _summarize(compacted: CompactedCall, own: SummaryClient, cut: CutPoint) -> None:
     notices, end = compacted.engine.notices, compacted.history.record.dropped + cut.position
     if compacted.history.unsteady:
-        notices.warn(("unsteady", own.call.context.origin.place), UNSTEADY)
+        notices.warn(("unsteady", own.call.context.origin.path), UNSTEADY)
     client, shown = await _choose_client(compacted, own, cut)
     try:
         await _write(compacted, client, shown, end)

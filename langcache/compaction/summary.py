@@ -127,7 +127,7 @@ class SummaryClient(NamedTuple):
         if transcript is None:
             return Summary(text, bool(split(self.call.messages)[0]))
         if kinds := ", ".join(sorted({each.kind for each in transcript.unread})):
-            self.notices.warn((UNREAD, kinds, self.call.context.origin.place), UNREAD, kinds)
+            self.notices.warn((UNREAD, kinds, self.call.context.origin.path), UNREAD, kinds)
         return Summary(text + transcript.note(), False)
 
     def _request(

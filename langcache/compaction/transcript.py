@@ -44,7 +44,7 @@ class QuotedHistory:
         return blocks if len(blocks) > 1 else str(blocks[0]["text"])
 
     def note(self) -> str:
-        """What to add to the summary, so that the model knows what it can no longer see."""
+        """Word an addition to the summary, so that the model knows what it can no longer see."""
         counts = Counter(map(_label, self.unread))
         names = ", ".join(name if n == 1 else f"{name} ({n} times)" for name, n in counts.items())
         return names and f"\n\nThis summary was written without reading: {names}."

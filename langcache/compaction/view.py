@@ -16,7 +16,7 @@ QUESTIONS = frozenset({"human", "HumanMessageChunk"})
 
 
 def lead(history: Sequence[BaseMessage], record: CompactionRecord) -> list[BaseMessage]:
-    """What stands for the messages that are left out. A request must open with a user's turn."""
+    """Make what stands for the messages left out. A request must open with a user's turn."""
     messages: list[BaseMessage] = []
     if record.summary is not None:
         messages.append(HumanMessage(SUMMARY + record.summary))
@@ -29,7 +29,7 @@ def lead(history: Sequence[BaseMessage], record: CompactionRecord) -> list[BaseM
 
 
 def kept(history: Sequence[BaseMessage], record: CompactionRecord) -> list[BaseMessage]:
-    """The messages that stay, as the model sees them: one for each from `record.dropped` on."""
+    """List the messages from `record.dropped` on, as the model sees them."""
     messages = list(history[record.dropped :])
     for index, message in enumerate(history[record.dropped : record.cleared]):
         if message.type in RESULTS and is_clearable(message):

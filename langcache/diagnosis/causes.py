@@ -65,12 +65,12 @@ def diagnose(
 
 
 def excerpt_key(conversation: str | None, turn: int | None, place: str | None) -> object:
-    """Where in `TEXTS` to find what changed, from fields of a call's record."""
+    """Name what changed in `TEXTS`, from fields of a call's record."""
     return "excerpt", conversation, turn, place
 
 
 def find_edit(lookup: CacheLookup, snapshot: Snapshot) -> Miss | None:
-    """What the application changed since the conversation's previous request, if that is known."""
+    """Find what the application changed since the conversation's previous request."""
     change = _change(lookup, snapshot, lookup.previous) if lookup.previous else None
     return explain(Finding(change), UnusedFeatures()) if change else None
 

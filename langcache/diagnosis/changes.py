@@ -42,7 +42,7 @@ class Change(NamedTuple):
 
 
 def find_change(role: Role, now: Section, before: Section | None) -> Change:
-    """Where `now` first departs from `before`, which may no longer be in memory."""
+    """Find where `now` first departs from `before`, which may no longer be in memory."""
     cause = _CAUSES[role]
     if before is None:
         return Change(cause, role)

@@ -56,7 +56,7 @@ SENT = Table("sent", Sent, capacity=50_000, lifetime=HOUR)
 def overlap(
     now: Sequence[Section], before: Sequence[Section], skip: int = 0, earlier_run: int = 0
 ) -> Overlap:
-    """What `now` repeats of `before`. The longest run is sought after the first `skip` tokens.
+    """Measure what `now` repeats of `before`, seeking the longest run after `skip` tokens.
 
     `earlier_run` is the run that `before` itself repeated. What comes a third time is fixed.
     """
@@ -137,6 +137,6 @@ def sample_keys(scope: bytes, sections: Sequence[Section]) -> list[bytes]:
 
 
 def most_alike(keys: list[bytes], snapshot: Snapshot) -> Sent | None:
-    """The earlier request that has most of these chunks."""
+    """Find the earlier request that has most of these chunks."""
     votes = Counter(filter(None, (snapshot.get(SENT, key) for key in keys)))
     return max(votes, key=votes.__getitem__, default=None)

@@ -62,6 +62,7 @@ class Engine:
         self._routes: dict[tuple[str, ...], tuple[Dialect, Route]] = {}
 
     def route(self, request: SdkRequest, model: Any) -> tuple[Dialect, Route]:
+        """Choose a request's dialect and route. Both are kept for the next request."""
         profile = profile_of(model)
         identity = request.api, request.url, request.model, request.account
         known_as = *identity, repr(profile.get("cache"))
@@ -87,6 +88,7 @@ class Engine:
         return dialect, route
 
     def close(self) -> None:
+        """Stop all work in the background, and forget all text."""
         if self.keep_alive:
             self.keep_alive.close()
         for close in self.on_close:

@@ -108,7 +108,7 @@ class Participant:
         if not (self.patience and (savings := waiting.savings(plan))):
             return False
         origin, cost = plan.lookup.context.origin, waiting.warming_cost(plan, output_tokens)
-        site = PRIVATE + f"{origin.place} {origin.source}".encode()
+        site = PRIVATE + f"{origin.path} {origin.source}".encode()
         own = self._writer = Writer(site, self._deadline, cost)
         written, rules = await self._wait_for_writer(own, plan, savings), plan.lookup.route.rules
         if written is None and self._may_warm(plan, site) and (warm := warmer()):

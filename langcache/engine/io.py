@@ -41,10 +41,12 @@ class IO(NamedTuple):
         return function() if self.blocking else await asyncio.to_thread(function)
 
     async def sleep(self, seconds: float) -> None:
+        """Wait for so many seconds."""
         if seconds > 0:
             await self.call(self.clock.sleep, self.clock.asleep, seconds)
 
     async def let_others_run(self) -> None:
+        """Give the event loop a turn, if there is one."""
         if not self.blocking:
             await asyncio.sleep(0)
 
@@ -72,6 +74,7 @@ class IO(NamedTuple):
 
 
 def on_event_loop() -> bool:
+    """Whether this thread is running an event loop, which a blocking wait would stall."""
     try:
         asyncio.get_running_loop()
     except RuntimeError:

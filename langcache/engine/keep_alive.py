@@ -138,15 +138,19 @@ class KeepAlive:
             self._commit(end_pause(previous, plan.timing.gap, plan.shared_tokens))
 
     def credit(self, avoided: float) -> None:
+        """Add the dollars of a miss that pings have avoided to the allowance."""
         self._commit([book(self._clock.now(), avoided=avoided)])
 
     def end_thread(self, thread: str) -> None:
+        """Stop a thread's pings, on every worker."""
         self._store.commit([ENDED.put(self._digest(thread.encode()), self._clock.now())])
 
     def stop_all(self) -> None:
+        """Stop all of this process's pings."""
         self._series.clear()
 
     def close(self) -> None:
+        """Stop all pings, and begin no more."""
         self._closed = True
         self.stop_all()
 
@@ -178,7 +182,7 @@ class KeepAlive:
         keys = [*keys_for_ping(series.pause), (ALLOWANCES, ALLOWANCE)]
         leads, now = store.load(keys, lease, 2 * PING_MARGIN), self._clock.now()
         action, series.pause, reason, updates = plan_ping(
-            series.pause, store, now, offer.costs if offer else None
+            series.pause, store.at(now), now, offer.costs if offer else None
         )
         store.commit(updates)
         if action == "lapse":

@@ -61,7 +61,8 @@ class Preparer(NamedTuple):
         if store.shared:
             await io.call(store.load, store.aload, appender.keys())
         now = engine.clock.now()
-        appended = appender.write(appender.choose(self.messages, store, engine.settings, now), now)
+        choices = appender.choose(self.messages, store.at(now), engine.settings, now)
+        appended = appender.write(choices, now)
         if appended.body is body:
             return given._replace(appended=appended)
         sent = await engine.parser.parse(
@@ -91,5 +92,6 @@ async def quote_request(
     store, (_, prompt, context, _) = engine.store, prepared
     if store.shared:
         await io.call(store.load, store.aload, keys_for(prompt, context, route, store))
-    lookup = look_up(prompt, context, route, engine.settings, store, engine.clock.now())
+    now = engine.clock.now()
+    lookup = look_up(prompt, context, route, engine.settings, store.at(now), now)
     return quote(lookup, engine.settings)

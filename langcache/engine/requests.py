@@ -31,4 +31,5 @@ class SdkRequest(Struct, frozen=True, kw_only=True):
 
 
 def profile_of(model: Any) -> Mapping[str, Any]:
+    """Read a model's profile, which may be empty."""
     return getattr(model, "profile", None) or {}

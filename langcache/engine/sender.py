@@ -114,7 +114,7 @@ class Sender:
         self.reply.feed(event)
 
     def shows_chunk(self, has_tokens: bool) -> bool:
-        """False for a chunk that only carries usage which we asked for, and the caller did not."""
+        """Whether to pass a chunk on. One that only has the usage that we asked for is ours."""
         if has_tokens and self._attempt and (call := self._attempt.call).first_token_s is None:
             call.first_token_s = self.engine.clock.now() - call.at
         return has_tokens or not (self.reply.only_usage and "stream_options" in self.outgoing.added)
@@ -127,15 +127,15 @@ class Sender:
 
     async def _prepare(self, began: float | None) -> None:
         """Set `outgoing`. After a fault of ours, that is the request with no more than repairs."""
+        unplanned = None
         try:
-            if began is None:
-                self.outgoing = Outgoing(self.request.body)
-            else:
+            if began is not None:
                 self._repair.begin(began)
-            self.outgoing = self._completed(Outgoing(self._repair.body))
+            self.outgoing = unplanned = self._completed(Outgoing(self._repair.body))
             if self.context.mode != "off":
                 await self._plan(self.outgoing.given)
         except Exception as error:
+            self.outgoing = unplanned or Outgoing(self.request.body)
             self.engine.notices.fault("planning a request", error)
             self._leave()
 
@@ -185,10 +185,11 @@ class Sender:
         plan, appended = outgoing.plan, outgoing.appended
         if refusal.edited and plan:
             repair.edit = repair.edit or find_edit(plan.lookup, self.engine.store)
+        layout = plan is not None and plan.lookup.prompt is not plan.lookup.given
         sent = Changes(
             # As its caller made it, a prewarm would ask for a whole answer.
-            any=outgoing.body != outgoing.given and self.context.kind != "prewarm",
-            layout=plan is not None and plan.lookup.prompt is not plan.lookup.given,
+            any=(layout or outgoing.body != outgoing.given) and self.context.kind != "prewarm",
+            layout=layout,
             appended=appended.form if appended else None,
             drop_option=DROP_OPTION in outgoing.added,
         )

@@ -99,6 +99,7 @@ class Response:
         return None
 
     def end(self, error: BaseException | None) -> None:
+        """Tell the listeners that the answer has ended, and with what error."""
         outside_collection(partial(self._end, error))  # that is how an abandoned stream ends
 
     def _end(self, error: BaseException | None) -> None:
@@ -113,7 +114,7 @@ class Response:
             raise raised
 
     async def whole(self) -> ChatResult:
-        """The complete answer, however it comes."""
+        """Wait for the complete answer, however it comes."""
         while await self.read() is not None:
             pass
         if self.result is None:
@@ -142,10 +143,10 @@ class Next(Protocol):
         """Raises the model's own error if it fails before its first chunk."""
 
     async def quote(self, call: ModelCall) -> Quote | None:
-        """The call's expected cost, if its request can be built without sending anything."""
+        """Estimate the call's cost, if its request can be built without sending anything."""
 
     def blocking(self) -> "Next":
-        """The same for use later, from a background thread, with `io.run`."""
+        """Copy this for use later, from a background thread, with `io.run`."""
 
 
 class Stage(Protocol):
@@ -157,6 +158,7 @@ class Stage(Protocol):
 
 
 def has_tokens(chunk: ChatGeneration) -> bool:
+    """Whether a chunk holds any of the answer."""
     return bool(chunk.message.content or getattr(chunk.message, "tool_call_chunks", None))
 
 
@@ -165,6 +167,7 @@ def _may_be_last(chunk: ChatGenerationChunk) -> bool:
 
 
 def as_chunk(result: ChatResult) -> ChatGenerationChunk:
+    """Turn a whole answer into one chunk of a stream."""
     generation = result.generations[0]
     message = generation.message
     fields = {name: value for name, value in message if name not in ("type", "chunk_position")}

@@ -19,7 +19,7 @@ class HealthRecords:
         self._stall_timeout = stall_timeout
 
     def of(self, route: FallbackRoute) -> Health:
-        """A route's health, after opening its circuit if calls to it have stalled."""
+        """Give a route's health, after opening its circuit if calls to it have stalled."""
         health = self._store.get(HEALTH, route.key) or HEALTHY
         pending = self._store.get(PENDING, PRIVATE + route.key)
         if pending and pending.sent_at:

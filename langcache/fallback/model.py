@@ -217,7 +217,7 @@ class FallbackModel(BaseChatModel):
     def estimate(
         self, input: LanguageModelInput, config: RunnableConfig | None = None, **kwargs: Any
     ) -> list[RouteEstimate]:
-        """What this call would cost on each route. Nothing is sent."""
+        """Estimate this call's cost on each route. Nothing is sent."""
         config, engine = ensure_config(config), self.router.engine
         metadata = {"thread_id": config["configurable"].get("thread_id"), **config["metadata"]}
         call = ModelCall(
@@ -236,11 +236,11 @@ class FallbackModel(BaseChatModel):
     async def aestimate(
         self, input: LanguageModelInput, config: RunnableConfig | None = None, **kwargs: Any
     ) -> list[RouteEstimate]:
-        """The same as `estimate`, in a worker thread."""
+        """Run `estimate` in a worker thread."""
         return await run_in_executor(None, self.estimate, input, config, **kwargs)
 
     def author_of(self, reply: BaseMessage) -> Target:
-        """The route's model that wrote one of this model's replies, and what is bound to it."""
+        """Find the route's model that wrote one of our replies, and what is bound to it."""
         return self.router.routes[self.routes.index(reply.response_metadata[ROUTE])].target
 
     def get_token_ids(self, text: str) -> list[int]:
@@ -373,14 +373,14 @@ class FallbackBinding(_ChatModelBinding):
     def estimate(
         self, input: LanguageModelInput, config: RunnableConfig | None = None, **kwargs: Any
     ) -> list[RouteEstimate]:
-        """What this call would cost on each route, with what is bound. Nothing is sent."""
+        """Estimate this call's cost on each route, with what is bound. Nothing is sent."""
         assert isinstance(self.bound, FallbackModel)
         return self.bound.estimate(input, self._merge_configs(config), **{**self.kwargs, **kwargs})
 
     async def aestimate(
         self, input: LanguageModelInput, config: RunnableConfig | None = None, **kwargs: Any
     ) -> list[RouteEstimate]:
-        """The same as `estimate`, in a worker thread."""
+        """Run `estimate` in a worker thread."""
         return await run_in_executor(None, self.estimate, input, config, **kwargs)
 
 

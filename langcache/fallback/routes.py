@@ -78,7 +78,7 @@ class Bound:
         """The primary's arguments, which the run carries for tracers and middleware to see."""
 
     def target(self, route: FallbackRoute) -> Target:
-        """A route's model and arguments, once it has bound these tools or this schema."""
+        """Give a route's model and arguments, once it has bound these tools or this schema."""
         if route.name not in self._targets:
             with raising_to_caller():  # the route's own error, as if it had refused the call
                 self._targets[route.name] = self._bind(route)

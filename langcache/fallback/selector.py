@@ -197,7 +197,7 @@ class RouteSelector:
 
 
 def selected_route(wanted: object, routes: Sequence[FallbackRoute]) -> FallbackRoute | None:
-    """The route that the user's `select` means by what it returned."""
+    """Find the route that the user's `select` means by what it returned."""
     if wanted is None:
         return None
     for route in routes:

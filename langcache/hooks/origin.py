@@ -33,7 +33,7 @@ def context_of(
         thread=None if thread is None else str(thread),
         node=node,
         task=task,
-        place="|".join(map(str, filter(None, names))),
+        path="|".join(map(str, filter(None, names))),
         tenant=str(metadata.get("langcache_tenant", "")),
         agent=metadata.get("lc_agent_name"),
         source=source,

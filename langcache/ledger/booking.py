@@ -82,7 +82,7 @@ def send_warming(
 
 
 def charge(record: Call, usd: float | None) -> Call:
-    """A copy of a record, for a charge that comes with no tokens."""
+    """Copy a record, for a charge that comes with no tokens."""
     counts = dict.fromkeys(("input_tokens", "read_tokens", "write_tokens", "output_tokens"), 0)
     paid = ("cost_usd", "input_cost_usd", "optimize_input_cost_usd", "append_only_input_cost_usd")
     spared = dict.fromkeys(("uncached_input_cost_usd", "stock_input_cost_usd"), 0.0)

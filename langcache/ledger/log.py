@@ -65,7 +65,7 @@ class _Header(msgspec.Struct):
 
 
 def read_log(lines: Iterable[bytes]) -> Iterator[Call | Unreadable]:
-    """Each record of a log, or what is wrong with its line. Blank lines are passed over."""
+    """Give each record of a log, or what is wrong with its line. Blank lines are passed over."""
     decode = msgspec.json.Decoder(_Line).decode
     for number, line in enumerate(lines, 1):
         if not (line := line.removeprefix(_BYTE_ORDER_MARK).strip()):

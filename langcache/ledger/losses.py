@@ -37,7 +37,7 @@ class Losses(Struct):
         self.saving_usd += other.saving_usd
 
     def weight(self) -> tuple[float, int, int]:
-        """The key to rank by: dollars, then tokens, then misses."""
+        """Give the key to rank by: dollars, then tokens, then misses."""
         return self.lost_usd or 0.0, self.lost_tokens, self.misses
 
     def _add(self, latest: Miss, misses: int, tokens: int, usd: float | None) -> None:
@@ -103,7 +103,7 @@ class Misses:
         return causes
 
     def lost_usd(self, cause: Cause | None = None) -> float | None:
-        """The dollars lost, in all or to a cause. `None` if no lost token has a known price."""
+        """Add up the dollars lost, in all or to a cause. `None` if no lost token has a price."""
         losses = [
             each
             for group, each in self._groups.items()

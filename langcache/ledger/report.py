@@ -170,7 +170,7 @@ class Report:
         return {value: Report(calls[value], group, self.keys) for value, group in cells.items()}
 
     def closed_keys(self) -> list[str]:
-        """The keys that had too many values to keep apart."""
+        """List the keys that had too many values to keep apart."""
         columns = zip(self.keys, zip(*self._cells, strict=True), strict=False)
         return [key for key, values in columns if OTHER in values]
 
@@ -200,7 +200,7 @@ def report_of(totals: CallTotals) -> Report:
 
 
 def decision(report: Report) -> str:
-    """What was paid, what else the input could have cost, and what to change."""
+    """Describe what was paid, what else the input could have cost, and what to change."""
     parts = [as_text(DECISION_COLUMNS, decision_rows(report))]
     if savings := report.savings:
         parts.append(listing(SAVINGS_TITLE, [(dollars(usd), change) for usd, change in savings]))

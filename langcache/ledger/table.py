@@ -21,7 +21,7 @@ def difference(usd: float | None, baseline: float | None) -> str:
 
 
 def as_text(columns: Sequence[str], rows: Iterable[Row], names: int = 1, width: int = WIDTH) -> str:
-    """A table whose first columns name the row, and whose others are figures."""
+    """Lay out a table whose first columns name the row, and whose others are figures."""
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1))
     for name in columns[:names]:
         table.add_column(_cell(name), overflow="fold")
@@ -57,7 +57,7 @@ def _laid_out(content: RenderableType, width: int = WIDTH) -> str:
 
 
 def printable(name: str | None) -> str:
-    """A user's name for something, with no control of the terminal."""
+    """Escape a user's name for something, so that it has no control of the terminal."""
     if name is None:
         return "-"
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in name)

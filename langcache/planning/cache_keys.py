@@ -15,6 +15,7 @@ DOCUMENT_CHARS = 4096
 
 
 def keys_to_load(prompt: Prompt) -> list[Key]:
+    """List the records that `choose_shard` may read."""
     opening = _opening(prompt)
     document = _document(prompt, opening)
     return [(SHARDS, opening), (SHARD_OF, document)] if document else [(SHARDS, opening)]
@@ -23,7 +24,7 @@ def keys_to_load(prompt: Prompt) -> list[Key]:
 def choose_shard(
     lookup: CacheLookup, conversation: bytes, snapshot: Snapshot
 ) -> tuple[tuple[bytes, int], list[Update]]:
-    """The name of the request's prefix, and which of that prefix's keys to send."""
+    """Name the request's prefix, and choose which of that prefix's keys to send."""
     prompt, previous, now = lookup.prompt, lookup.previous, lookup.now
     known = previous.shard if previous else None
     opening = _opening(prompt)

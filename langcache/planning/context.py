@@ -36,8 +36,8 @@ class Origin(NamedTuple):
     node: str | None = None
     task: str = ""
     """Which run of which subgraph, to tell parallel sub-agents apart."""
-    place: str = ""
-    """The path of subgraphs and the node, which all runs share."""
+    path: str = ""
+    """The subgraphs and the node, which all runs share."""
     tenant: str = ""
     agent: str | None = None
     source: str | None = None

@@ -23,7 +23,7 @@ from langcache.planning.records import (
     RouteState,
 )
 from langcache.planning.rules import HOUR
-from langcache.planning.shadow import Policy, ShadowWrite
+from langcache.planning.shadow import ShadowWrite, WritePolicy
 from langcache.planning.stock import stock_usage
 from langcache.planning.tables import PRIVATE, TEXTS, Snapshot, Update
 from langcache.planning.usage import Usage
@@ -131,7 +131,7 @@ def _renewed(plan: Plan, warm: Place) -> dict[Place, int]:
 
 def _new_write(write: ShadowWrite | None, tokens: int) -> ShadowWrite | None:
     """The request's shadow write, if that is what first holds a prefix of this size."""
-    return write if write and tokens > write.ends[Policy.NOTHING] else None
+    return write if write and tokens > write.ends[WritePolicy.NOTHING] else None
 
 
 def _route_updates(

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from langcache.planning.costs import Rates
 from langcache.planning.lookup import CacheLookup
 from langcache.planning.prompt import Place
-from langcache.planning.shadow import Bills, Stage
+from langcache.planning.shadow import Bills, Phase, WritePolicy
 
 MOST_READS = 30
 """However sure a next turn seems, no conversation is expected to read a prefix more often."""
@@ -34,16 +34,17 @@ def markers_pay(markers: Mapping[Place, int], lookup: CacheLookup, rates: Rates)
 
 
 def _expected_reads(lookup: CacheLookup, ttl: int) -> float:
-    """By the share of writes that were read, at each stage that is still to come."""
+    """By the share of writes that were read, at each phase that is still to come."""
 
-    def share(stage: Stage) -> float:
-        bills = lookup.site.variant.bills.get((stage, ttl), Bills())
-        segments = [each[-1] for each in (bills.settled, *bills.cohorts.values())]
+    def share(phase: Phase) -> float:
+        bills = lookup.site.variant.bills.get((phase, ttl), Bills())
+        sums = bills.settled, *bills.cohorts.values()
+        segments = [segment for each in sums for segment in each[WritePolicy.BEFORE_TAIL :]]
         writes, tokens, read = map(sum, zip(*segments, strict=True))
         # One unread write is assumed, so that a new site starts as the provider's default does.
         return writes * read / tokens / (1 + writes) if tokens else 0.0
 
-    reads = share(Stage.LATER) / max(1 - share(Stage.LATER), 1 / MOST_READS)
-    for stage in (Stage.SECOND, Stage.FIRST)[: max(0, 2 - lookup.prompt.turn)]:
-        reads = share(stage) * (1 + reads)
+    reads = share(Phase.LATER) / max(1 - share(Phase.LATER), 1 / MOST_READS)
+    for phase in (Phase.SECOND, Phase.FIRST)[: max(0, 2 - lookup.prompt.turn)]:
+        reads = share(phase) * (1 + reads)
     return reads

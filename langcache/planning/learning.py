@@ -12,14 +12,22 @@ from langcache.planning.pauses import ConversationTiming
 from langcache.planning.planner import Plan
 from langcache.planning.records import ENTRIES, SITES, Site
 from langcache.planning.rules import DAY
-from langcache.planning.shadow import NO_BILLS, Account, Bills, Policy, ShadowWrite, Stage
+from langcache.planning.shadow import (
+    NO_BILLS,
+    Bills,
+    BillsKey,
+    Phase,
+    ShadowWrite,
+    WritePolicy,
+    with_write,
+)
 from langcache.planning.tables import Snapshot, Update
 from langcache.planning.usage import Usage
 
 ESTIMATE_ERROR = 0.2
 """By this share a count of characters can misjudge where in a prompt a provider's read ended."""
-_STAGE_BEFORE = {1: Stage.FIRST, 2: Stage.SECOND}
-"""By a request's turn: the stage of the request before it, unless that was a later one."""
+_PHASE_BEFORE = {1: Phase.FIRST, 2: Phase.SECOND}
+"""By a request's turn: the phase of the request before it, unless that was a later one."""
 _NEW_SITE, _NEW_TTL_BILLS = Site(), TtlBills()
 
 
@@ -40,9 +48,11 @@ def read_from_others(plan: Plan, read: int, snapshot: Snapshot) -> bool:
     unseen = lookup.tokens_at(end) if end and end > (lookup.warm or (0, 0)) else 0
     if read <= read_boundary(lookup.warm_tokens, unseen):
         return False
-    # A concurrent call of ours may have written it. A stream has also listed its own entries.
+    # A concurrent call of ours may have written it. A stream has listed its own entries too,
+    # which bear its time.
     held = (snapshot.get(ENTRIES, lookup.prompt.prefixes[place].key) for place in plan.markers)
-    known = [e.tokens for e in held if e and e.expires > lookup.now != e.sent_at]
+    alive = [entry for entry in held if entry and entry.expires > lookup.now]
+    known = [entry.tokens for entry in alive if entry.sent_at != lookup.now]
     return read > read_boundary(max(known, default=0), unseen)
 
 
@@ -117,7 +127,7 @@ def _credits(lookup: CacheLookup, read: int) -> list[Credit]:
 def _credits_for_others(write: ShadowWrite, lookup: CacheLookup, read: int) -> list[Credit]:
     """As another worker's write was read here, so ours are read there, where we cannot see it.
 
-    That write belongs to the turn before this one. It is credited in every segment, to each stage
+    That write belongs to the turn before this one. It is credited in every segment, to each phase
     in which this worker might have made such a write.
     """
     prompt, end = lookup.prompt, lookup.last_turn_end
@@ -125,10 +135,10 @@ def _credits_for_others(write: ShadowWrite, lookup: CacheLookup, read: int) -> l
         return [Credit(write, read)]
     if read <= read_boundary(prompt.head_tokens, prompt.prefixes[end].tokens if end else 0):
         return []
-    (stage, ttl), size = write.account, max(1, read - write.ends[Policy.NOTHING])
-    ends = tuple(size * policy for policy in Policy)
-    stages = {stage, Stage.JOINED, _STAGE_BEFORE.get(prompt.turn, Stage.LATER)}
-    return [Credit(replace(write, account=(each, ttl), ends=ends), ends[-1]) for each in stages]
+    (phase, ttl), size = write.bills_key, max(1, read - write.ends[WritePolicy.NOTHING])
+    ends = tuple(size * policy for policy in WritePolicy)
+    phases = {phase, Phase.JOINED, _PHASE_BEFORE.get(prompt.turn, Phase.LATER)}
+    return [Credit(replace(write, bills_key=(each, ttl), ends=ends), ends[-1]) for each in phases]
 
 
 def _credit(credits: list[Credit], now: float, site: Site | None) -> Site | None:
@@ -141,15 +151,13 @@ def _continued(site: Site | None) -> Site | None:
 
 
 def _billed(
-    accounts: dict[Account, Bills], credits: list[Credit], opened: ShadowWrite | None, now: float
-) -> dict[Account, Bills]:
-    accounts = dict(accounts)
+    by_key: dict[BillsKey, Bills], credits: list[Credit], opened: ShadowWrite | None, now: float
+) -> dict[BillsKey, Bills]:
+    by_key = dict(by_key)
     for write, read, final in credits:
-        before = accounts.get(write.account, NO_BILLS).at(now)
-        accounts[write.account] = before.credited(write, read, final=final)
-    if opened:
-        accounts[opened.account] = accounts.get(opened.account, NO_BILLS).at(now).opened(opened)
-    return accounts
+        before = by_key.get(write.bills_key, NO_BILLS).at(now)
+        by_key[write.bills_key] = before.credited(write, read, final=final)
+    return with_write(by_key, opened, now) if opened else by_key
 
 
 def _learn(plan: Plan, credits: list[Credit], read: int, site: Site | None) -> Site:

@@ -19,7 +19,7 @@ from langcache.planning.records import (
     RouteState,
 )
 from langcache.planning.remedies import route_state
-from langcache.planning.sites import CallSite, resolve_call_site, role_key
+from langcache.planning.sites import CallSite, resolve_call_site, variant_name
 from langcache.planning.tables import Snapshot
 
 LONGEST_TAIL = 64
@@ -126,10 +126,10 @@ def look_up(
     now: float,
 ) -> CacheLookup:
     """Find a request's conversation and call site, lay it out, and see what of it is cached."""
-    role = role_key(given, context.origin)
-    matcher = ConversationMatcher(given, context.origin, role)
+    variant = variant_name(given, context.origin)
+    matcher = ConversationMatcher(given, context.origin, variant)
     match = matcher.find(snapshot, context.compacted)
-    site = resolve_call_site(given, context, role, snapshot)
+    site = resolve_call_site(given, context, variant, snapshot)
     state = route_state(route.key, snapshot)
     layout = lay_out(
         Situation(given, context, route.rules, settings, match, site, state, snapshot, now)
@@ -300,7 +300,10 @@ def _own_places(
 
 
 def _layers_to_check(prompt: Prompt, past: _Past, warm: Place | None, now: float) -> list[Place]:
-    """Within a conversation's own warm entry, its layers need a look only once a minute."""
+    """Inside a conversation's own warm entry, layers save it nothing.
+
+    They are still looked at once a minute, to note for other conversations that they are in use.
+    """
     previous = past.previous
     forks = (previous.length if previous else 0) < prompt.seen_before < len(prompt.history.blocks)
     is_inside = warm is not None and past.same_head and warm[0] >= prompt.history_start

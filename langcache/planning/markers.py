@@ -13,12 +13,14 @@ from langcache.planning.policy import REASONS, WriteChoice, choose_write
 from langcache.planning.prompt import Place
 from langcache.planning.records import INTACT
 from langcache.planning.rules import HOUR
-from langcache.planning.shadow import Policy
+from langcache.planning.shadow import WritePolicy
 from langcache.planning.tables import Snapshot
 
 DROPPED_SOON = "this history is about to be dropped"
 SMALL_HEAD = 0.25
-"""The read of a head may be given up for the long TTL if it is at most this share of a prompt."""
+"""The read of a head may be given up for the long TTL if it is at most this share of a prompt.
+
+That costs a quarter of one miss, and the conversation would otherwise miss after every pause."""
 
 
 class Markers(NamedTuple):
@@ -49,7 +51,7 @@ def choose_markers(
     passes_head = _could_pass_head(lookup, offered)
     ttl = _ttl(lookup, rates, lifetimes, None if passes_head else lookup.warm, snapshot)
     choice = choose_write(lookup, rates, ttl, max(ttl, HOUR) if lifetimes.keep_alive else ttl)
-    if passes_head and ttl > offered[0] and choice.policy == Policy.ALL and choice.end:
+    if passes_head and ttl > offered[0] and choice.policy == WritePolicy.ALL and choice.end:
         return Markers({choice.end: ttl}, REASONS[choice.policy], choice)
     target = Target(choice.end, ttl, offered, lasting_head(lookup, rates), choice.before_tail)
     markers = place_markers(lookup, target)

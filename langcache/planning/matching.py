@@ -39,32 +39,34 @@ class Match(NamedTuple):
 class HistoryKeys(dict[int, list[bytes]]):
     """By block: the keys of a request that ends there. The first is fit to leave the process."""
 
-    __slots__ = ("_place", "_prompt", "_role")
+    __slots__ = ("_path", "_prompt", "_variant")
 
-    def __init__(self, prompt: Prompt, origin: Origin, role: bytes) -> None:
-        self._prompt, self._place, self._role = prompt, origin.place.encode(), role
+    def __init__(self, prompt: Prompt, origin: Origin, variant: bytes) -> None:
+        self._prompt, self._path, self._variant = prompt, origin.path.encode(), variant
 
     def __missing__(self, index: int) -> list[bytes]:
         prompt, history = self._prompt, self._prompt.history
         block = history.blocks[index]
-        is_short, alone = block.tokens < SHORT_TOKENS, self._place + block.digest
+        is_short, alone = block.tokens < SHORT_TOKENS, self._path + block.digest
         keys = self[index] = [_private(alone) if is_short else prompt.digest(alone)]
         if is_short or not history.replies or index < history.replies[0]:
             # Many conversations open with the same words, and only their heads tell them apart.
-            keys.insert(0, prompt.digest(self._role + prompt.system.digest + block.digest))
+            keys.insert(0, prompt.digest(self._variant + prompt.system.digest + block.digest))
         return keys
 
 
 class ConversationMatcher:
     """The keys under which one request finds its predecessor, and is found in its turn."""
 
-    def __init__(self, prompt: Prompt, origin: Origin, role: bytes) -> None:
-        self._role, self._history, self._turn = role, prompt.history, prompt.turn
-        self.keys_at = HistoryKeys(prompt, origin, role)
+    def __init__(self, prompt: Prompt, origin: Origin, variant: bytes) -> None:
+        self._variant, self._history, self._turn = variant, prompt.history, prompt.turn
+        self.keys_at = HistoryKeys(prompt, origin, variant)
         self.reply_end = prompt.history.reply_end(prompt.turn)
         """The last block of the latest reply."""
         thread = origin.thread
-        self._thread = prompt.digest(role + f"{origin.task}\0{thread}".encode()) if thread else None
+        self._thread = (
+            prompt.digest(variant + f"{origin.task}\0{thread}".encode()) if thread else None
+        )
 
     def find(self, snapshot: Snapshot, compacted: bool) -> Match | None:
         """Find the earlier request that is most like this one."""
@@ -165,7 +167,7 @@ class ConversationMatcher:
         blocks = self._history.blocks
         for start in range(end, max(-1, end - 3), -1):
             if blocks[end].tokens - (start and blocks[start - 1].tokens) >= DISTINCT_TOKENS:
-                return _private(self._role + encode([*map(_own, blocks[start : end + 1])]))
+                return _private(self._variant + encode([*map(_own, blocks[start : end + 1])]))
         return None
 
 

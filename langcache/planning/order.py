@@ -10,12 +10,12 @@ T = TypeVar("T")
 
 
 def order_of(keys: Sequence[Any]) -> list[int]:
-    """Where each key stands, taking the keys in sorted order."""
+    """Find where each key stands, taking the keys in sorted order."""
     return sorted(range(len(keys)), key=keys.__getitem__)
 
 
 def common_length(one: Sequence[T], other: Sequence[T]) -> int:
-    """How many items both begin with."""
+    """Count the items that both begin with."""
     return next(compress(count(), map(ne, one, other)), min(len(one), len(other)))
 
 
@@ -25,14 +25,14 @@ def arrange(items: Sequence[T], given: Sequence[int], wanted: Sequence[int]) -> 
 
 
 def argument_order(arguments: object) -> bytes:
-    """The order of the keys at every depth. Empty if there is only one possible."""
+    """Encode the order of the keys at every depth. Empty if there is only one possible."""
     positions = array("I")
     _collect(arguments, positions)
     return positions.tobytes()
 
 
 def in_order(arguments: Any, order: bytes) -> Any:
-    """A copy of `arguments` in an order taken from an equal value."""
+    """Copy `arguments` in an order taken from an equal value."""
     return _arranged(arguments, iter(array("I", order)))
 
 

@@ -11,7 +11,7 @@ from langcache.planning.rules import Rules
 
 TRACKED = 4
 """How many prefixes to follow in a cache that takes no markers."""
-REPEATED, LIKELY, UNLIKELY = 1.0, 0.9, 0.02
+SURE, LIKELY, UNLIKELY = 1.0, 0.9, 0.02
 """Ranks for spare markers: a prefix that came back, a head, and a user's first words."""
 BELOW_MINIMUM = 0.01
 """A further rank, for a prefix that only an estimate puts below the model's minimum."""
@@ -96,9 +96,9 @@ def _spare_places(lookup: CacheLookup, before_tail: Place | None, end: Place) ->
     prompt, previous, places = lookup.prompt, lookup.previous, {}
     for place in lookup.layers or candidates.layers(prompt):
         stable = place[0] < prompt.history_start or previous or place[0] in prompt.cuts
-        places[place] = REPEATED if place in lookup.seen else LIKELY if stable else UNLIKELY
+        places[place] = SURE if place in lookup.seen else LIKELY if stable else UNLIKELY
     if before_tail and lookup.tail_blocks:
-        places[before_tail] = REPEATED
+        places[before_tail] = SURE
     if summary := _summary_end(lookup):
         places.setdefault(summary, UNLIKELY)
     spare = sorted(places.items())

@@ -6,6 +6,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from langcache.planning import cache_keys, candidates
+from langcache.planning.cache_model import cost_of, usage_of
 from langcache.planning.context import CallContext, Quote, Route, Settings
 from langcache.planning.costs import Rates
 from langcache.planning.layout import layout_keys, likely_cuts
@@ -25,8 +26,8 @@ from langcache.planning.records import (
     ConversationRecord,
 )
 from langcache.planning.reservation import Reservation
-from langcache.planning.shadow import Policy, ShadowWrite
-from langcache.planning.sites import resolve_call_site, role_key
+from langcache.planning.shadow import ShadowWrite, WritePolicy
+from langcache.planning.sites import resolve_call_site, variant_name
 from langcache.planning.tables import Key, Snapshot, Update
 
 
@@ -60,10 +61,10 @@ class Plan(Struct, frozen=True, kw_only=True):
 
     def expected_cost(self, read_tokens: int) -> float:
         """Estimate the cost of the input, if so many tokens are read."""
-        lookup, written = self.lookup, 0
-        if self.markers and lookup.tokens >= lookup.route.rules.min_tokens:
-            written = max(0, lookup.tokens_at(max(self.markers)) - read_tokens)
-        return self.quote.rates.prompt_cost(lookup.tokens, read_tokens, written, self.ttl)
+        lookup = self.lookup
+        markers = zip(map(lookup.tokens_at, self.markers), self.markers.values(), strict=True)
+        least = lookup.route.rules.min_tokens
+        return cost_of(usage_of(lookup.tokens, read_tokens, markers, least), self.quote.rates)
 
 
 def keys_for(prompt: Prompt, context: CallContext, route: Route, held: Snapshot) -> list[Key]:
@@ -71,13 +72,13 @@ def keys_for(prompt: Prompt, context: CallContext, route: Route, held: Snapshot)
 
     `held` is this process's copy so far, which knows where texts are likely to be divided.
     """
-    role = role_key(prompt, context.origin)
-    site, variant, *_ = resolve_call_site(prompt, context, role, held)
-    matcher = ConversationMatcher(prompt, context.origin, role)
+    variant = variant_name(prompt, context.origin)
+    site, variant_key, *_ = resolve_call_site(prompt, context, variant, held)
+    matcher = ConversationMatcher(prompt, context.origin, variant)
     divided = prompt.changed(cuts=cuts) if (cuts := likely_cuts(prompt, held)) else prompt
     places = candidates.all_places(divided, is_summary=context.kind == "summary")
     return [
-        *((SITES, site), (SITES, variant), (TTL_BILLS, site + route.key)),
+        *((SITES, site), (SITES, variant_key), (TTL_BILLS, site + route.key)),
         *((CONVERSATIONS, key) for key in matcher.keys_to_load()),
         *((table, divided.prefixes[at].key) for at in places for table in (ENTRIES, STOCK)),
         *(cache_keys.keys_to_load(prompt) if route.keyed else ()),
@@ -193,7 +194,7 @@ def _reservation(
         reads = _readable(lookup, markers.by_place) is not None
         new = max(0, lookup.tokens_at(end) - lookup.warm_tokens * reads)
         premium = new * rates.premium(ttls[-1])
-    skipped = choice.write if choice and choice.policy < Policy.ALL else None
+    skipped = choice.write if choice and choice.policy < WritePolicy.ALL else None
     surplus, site = choice.surplus if choice else 0.0, lookup.site
     if not (premium or skipped or surplus):
         return None

@@ -8,7 +8,7 @@ from msgspec import Struct
 from langcache.planning.pauses import ConversationTiming
 from langcache.planning.prompt import Cut, Cuts, Place
 from langcache.planning.rules import DAY, HOUR
-from langcache.planning.shadow import MEMORY, Account, Bills, ShadowWrite
+from langcache.planning.shadow import MEMORY, Bills, BillsKey, ShadowWrite
 from langcache.planning.shards import CacheKeyShards
 from langcache.planning.tables import Table
 
@@ -106,7 +106,7 @@ class Site(Struct, array_like=True, frozen=True):
     """What a call site, or one variant of its prompts, has shown about its traffic."""
 
     calls: int = 0
-    bills: dict[Account, Bills] = {}
+    bills: dict[BillsKey, Bills] = {}
     hour_lead: float = 0.0
     """What the long TTL would have saved on the shared head, in the price of sending it once."""
     tail_blocks: int = 0

@@ -28,10 +28,11 @@ COHORTS = 8
 """Writes whose lifetimes end within such a fraction of one are judged together."""
 
 
-class Policy(IntEnum):
+class WritePolicy(IntEnum):
     """How far into a prompt to write, from the least to the most.
 
-    To add one, give it a member here and a row in `policy.write_ends` and `policy.REASONS`.
+    The values index the bills, so they have no gaps. Each has a row in `policy.write_ends` and in
+    `policy.REASONS`.
     """
 
     NOTHING = 0
@@ -44,8 +45,8 @@ class Policy(IntEnum):
     """As much as stock caching does."""
 
 
-class Stage(StrEnum):
-    """Where a request stands in its conversation. Each stage has bills of its own, so that
+class Phase(StrEnum):
+    """Where a request stands in its conversation. Each phase has bills of its own, so that
     conversations which keep losing their past say nothing about those which do not."""
 
     FIRST = "first"
@@ -58,15 +59,15 @@ class Stage(StrEnum):
     LOST_AGAIN = "lost again"
 
 
-Account = tuple[Stage, int]
-"""The stage and the TTL of the requests that one set of bills covers."""
+BillsKey = tuple[Phase, int]
+"""The phase and the TTL of the requests that one set of bills covers."""
 
 
 class ShadowWrite(Struct, frozen=True, array_like=True):
     """What one request would have written, for a later one to credit."""
 
     sites: tuple[bytes, ...]
-    account: Account
+    bills_key: BillsKey
     due: int
     """When its lifetime has passed, so that it is known to be unread."""
     ends: tuple[int, ...]
@@ -84,11 +85,11 @@ class Segment(NamedTuple):
 
 
 Segments = tuple[Segment, ...]
-NO_SEGMENTS: Segments = (Segment(),) * Policy.ALL
+NO_SEGMENTS: Segments = (Segment(),) * WritePolicy.ALL
 
 
 class Bills(Struct, frozen=True, array_like=True):
-    """The evidence of one call site, for the requests of one account."""
+    """The evidence of one call site, for the requests of one phase and TTL."""
 
     settled: Segments = NO_SEGMENTS
     """Of writes that can no longer be read."""
@@ -123,15 +124,17 @@ class Bills(Struct, frozen=True, array_like=True):
         cohort, unread = list(self.cohorts.get(write.due, NO_SEGMENTS)), list(NO_SEGMENTS)
         for index, (start, end) in enumerate(pairwise(write.ends)):
             writes, tokens, before = cohort[index]
-            if read > start < end:
+            if start < min(read, end):
                 cohort[index] = Segment(writes, tokens, before + min(read, end) - start)
             elif final and end > start and writes >= write.weight:
                 left = max(0.0, tokens - write.weight * (end - start))
                 cohort[index] = Segment(writes - write.weight, left, before)
                 unread[index] = Segment(1, end - start)
-        settles = any(map(any, unread))
-        settled = _settle(self.settled, unread) if settles else self.settled
-        return Bills(settled, self.cohorts | {write.due: tuple(cohort)}, self.peak + settles)
+        cohorts = self.cohorts | {write.due: tuple(cohort)}
+        if not any(map(any, unread)):
+            return Bills(self.settled, cohorts, self.peak)
+        # It settles before its cohort, whose size `at` will then count without it.
+        return Bills(_settle(self.settled, unread), cohorts, self.peak + 1)
 
     def skips(self, index: int, premium: float, saving: float) -> bool | None:
         """Say whether to leave a segment unwritten. `None` if little is known, and none was read.
@@ -161,16 +164,16 @@ NO_BILLS = Bills()
 
 
 def with_write(
-    accounts: dict[Account, Bills], write: ShadowWrite, now: float
-) -> dict[Account, Bills]:
+    by_key: dict[BillsKey, Bills], write: ShadowWrite, now: float
+) -> dict[BillsKey, Bills]:
     """Add a write to a site's bills."""
-    return accounts | {write.account: accounts.get(write.account, NO_BILLS).at(now).opened(write)}
+    return by_key | {write.bills_key: by_key.get(write.bills_key, NO_BILLS).at(now).opened(write)}
 
 
-def pooled(accounts: Iterable[Bills]) -> Bills:
-    """Add up the evidence of several accounts."""
+def pooled(several: Iterable[Bills]) -> Bills:
+    """Add up the evidence of several phases."""
     settled, cohorts, peak = NO_SEGMENTS, dict[int, Segments](), 0.0
-    for bills in accounts:
+    for bills in several:
         settled, peak = _sum(settled, bills.settled), max(peak, bills.peak)
         for due, cohort in bills.cohorts.items():
             cohorts[due] = _sum(cohorts.get(due, NO_SEGMENTS), cohort)
@@ -189,15 +192,15 @@ def choose_policy(
     rates: Rates,
     ttl: int,
     *,
-    assumed: Policy = Policy.ALL,
-) -> Policy:
+    assumed: WritePolicy = WritePolicy.ALL,
+) -> WritePolicy:
     """Choose the policy with the lowest bill, as far as that is clear, and otherwise `assumed`.
 
     `evidence` gives the nearest first. `ends` are as in `ShadowWrite`.
     """
-    policy, write = Policy.ALL, rates.write(ttl)
+    policy, write = WritePolicy.ALL, rates.write(ttl)
     premium, saving = write - rates.input, max(0.0, write - rates.read)
-    for index in range(Policy.ALL - 1, -1, -1):
+    for index in range(WritePolicy.ALL - 1, -1, -1):
         if ends[index] == ends[index + 1]:
             continue
         skips = None
@@ -206,7 +209,7 @@ def choose_policy(
                 break
         if not (index >= assumed if skips is None else skips):
             break
-        policy = Policy(index)
+        policy = WritePolicy(ends.index(ends[index]))  # of several that end alike, the least
     return policy
 
 

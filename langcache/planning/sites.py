@@ -38,25 +38,25 @@ def label_of(role: Role, section: Section) -> str:
     return _VARIABLE.sub("0", section.blocks[0].text[: 2 * OPENING_CHARS])[:OPENING_CHARS]
 
 
-def role_key(prompt: Prompt, origin: Origin) -> bytes:
+def variant_name(prompt: Prompt, origin: Origin) -> bytes:
     """Name the node and the variant, whichever line a conversation's next turn comes from."""
-    labels = origin.tenant, origin.place, prompt.system.label, prompt.tools.label
+    labels = origin.tenant, origin.path, prompt.system.label, prompt.tools.label
     return prompt.digest("\0".join(labels).encode())
 
 
 def site_key(prompt: Prompt, context: CallContext) -> bytes:
     """Name a request's call site. Calls for structured output are a site apart."""
     at = context.origin
-    place = f"{at.tenant}\0{at.place}\0{at.agent}\0{at.source}\0{context.structured}"
-    return prompt.digest(place.encode())
+    name = f"{at.tenant}\0{at.path}\0{at.agent}\0{at.source}\0{context.structured}"
+    return prompt.digest(name.encode())
 
 
 def resolve_call_site(
-    prompt: Prompt, context: CallContext, role: bytes, snapshot: Snapshot
+    prompt: Prompt, context: CallContext, name: bytes, snapshot: Snapshot
 ) -> CallSite:
     """Read what a request's site and its variant have shown."""
     key = site_key(prompt, context)
-    variant_key = key[:8] + role
+    variant_key = key[:8] + name
     site, variant = snapshot.get(SITES, key) or _NEW, snapshot.get(SITES, variant_key) or _NEW
     learners = (variant_key, key) if variant.calls < MEMORY else (variant_key,)
     return CallSite(key, variant_key, site, variant, learners)

@@ -31,16 +31,16 @@ class RouteTiming(NamedTuple):
         return GUESSED_FIRST_TOKEN_S if self.first_token_s is None else self.first_token_s * MARGIN
 
     def timed(self, seconds: float) -> "RouteTiming":
-        """After a first token. It rises at once, since too short a wait saves nothing."""
+        """Learn from a first token. The estimate rises at once, as a short wait saves nothing."""
         known = self.first_token_s or seconds
         return self._replace(first_token_s=max(seconds, (seconds + known) / 2))
 
     def answered(self, seconds: float) -> "RouteTiming":
-        """After a whole answer, which its first token cannot have followed."""
+        """Learn from a whole answer, which its first token cannot have followed."""
         return self._replace(first_token_s=seconds) if seconds * MARGIN < self.estimate else self
 
     def missed(self, now: float, *, guessed_s: float | None, timed_out: bool) -> "RouteTiming":
-        """After a wait in vain. `guessed_s` is the estimate that ended it, if one did."""
+        """Learn from a wait in vain. `guessed_s` is the estimate that ended it, if one did."""
         if timed_out or (guessed_s is None and self.misses + 1 >= MISSES_TO_PAUSE):
             return RouteTiming(self.first_token_s, 0, now + PAUSE_S)
         if guessed_s is None:
@@ -54,7 +54,7 @@ ALONE = Table("alone", bool, capacity=2_000, lifetime=6 * PAUSE_S)
 
 
 def savings(plan: Plan) -> dict[Place, float]:
-    """The prefixes worth waiting for, longest first, and the dollars that reading each saves."""
+    """List the prefixes worth waiting for, longest first, with the dollars that each saves."""
     lookup, rates, rules = plan.lookup, plan.quote.rates, plan.lookup.route.rules
     has_no_cache = rules.usual_rates.writes and not rules.max_marks
     if not plan.quote.priced or has_no_cache or lookup.tokens - lookup.warm_tokens < WORTH_WAITING:
@@ -70,6 +70,6 @@ def savings(plan: Plan) -> dict[Place, float]:
 
 
 def warming_cost(plan: Plan, output_tokens: int) -> float:
-    """What a warming request adds: the call still follows it, and reads what it wrote."""
+    """Price a warming request. The call still follows it, and reads what it wrote."""
     written = plan.lookup.tokens_at(max(plan.markers))
     return plan.expected_cost(written) + output_tokens * plan.quote.rates.output

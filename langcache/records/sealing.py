@@ -20,11 +20,12 @@ class Sealer:
         self._cipher = AESGCM(HKDF(SHA256(), 32, salt=None, info=purpose).derive(material))
 
     def seal(self, data: bytes, bound_to: bytes = b"") -> str:
+        """Encrypt data, bound to a value that `unseal` must be given too."""
         nonce = os.urandom(NONCE_BYTES)
         return b64encode(nonce + self._cipher.encrypt(nonce, data, bound_to)).decode()
 
     def unseal(self, sealed: str, bound_to: bytes = b"") -> bytes | None:
-        """`None` if it is damaged, or was sealed with another key or bound to something else."""
+        """Decrypt data. `None` if it is damaged, has another key or is bound to something else."""
         try:
             data = b64decode(sealed)
             return self._cipher.decrypt(data[:NONCE_BYTES], data[NONCE_BYTES:], bound_to)

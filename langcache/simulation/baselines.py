@@ -15,7 +15,7 @@ Matrix = list[list[float]]
 
 
 def separate_heads(conversations: Iterable[Conversation]) -> Iterator[Conversation]:
-    """The same tokens in conversations that share nothing: each head becomes one of its own."""
+    """Copy conversations so that they share nothing: each head becomes one of its own."""
     heads: dict[tuple[str, str], tuple[Conversation, list[Request]]] = {}
     for each in conversations:
         rest, route = [], each.route
@@ -30,7 +30,7 @@ def separate_heads(conversations: Iterable[Conversation]) -> Iterator[Conversati
 
 
 def fixed_cost(conversation: Conversation, ttl: int, pings: int = 0) -> float:
-    """The cost if every prompt is written with `ttl`, and a timer sends up to `pings` a pause."""
+    """Price writing every prompt with `ttl`, while a timer sends up to `pings` in a pause."""
     rates, interval, total, cached = conversation.rates, ping_interval(ttl), 0.0, 0
     for request, gap, reused in conversation.steps():
         sent = int(min(pings, gap / interval))
@@ -41,7 +41,7 @@ def fixed_cost(conversation: Conversation, ttl: int, pings: int = 0) -> float:
 
 
 def floor_cost(conversation: Conversation) -> float:
-    """The cost if each token took its own cheapest path, knowing the future, with exact pings.
+    """Price each token's own cheapest path, knowing the future, with exact pings.
 
     The prompt is a stack of layers, one for each request that added tokens. A layer holds the
     costs from its own request up to that of the layer above, so each request is multiplied in once.

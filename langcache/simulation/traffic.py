@@ -48,7 +48,7 @@ class Conversation(Struct, frozen=True):
         return repr((self.rates, self.ttls))
 
     def steps(self) -> Iterator[tuple[Request, float, int]]:
-        """Each request, the seconds until the next, and how many tokens that one reuses."""
+        """Give each request, the seconds until the next, and how many tokens that one reuses."""
         for request, after in pairwise(self.requests):
             yield request, after.at - request.at, min(after.shared, after.tokens, request.tokens)
         if self.requests:

@@ -90,7 +90,7 @@ class _Simulation:
         )
         key = xxh3_128_digest(conversation.route.encode())
         route = Route(key=key, rules=rules, prices=lambda tokens, now: rates)
-        context = CallContext(origin=Origin(thread=name.hex(), place=conversation.site))
+        context = CallContext(origin=Origin(thread=name.hex(), path=conversation.site))
         entry: Entry | None = None
         shared = cached = 0
         steps = zip(conversation.steps(), prompts(conversation, name), strict=True)

@@ -6,7 +6,7 @@ from zlib import crc32
 
 import msgspec
 
-from langcache.planning.shadow import Policy
+from langcache.planning.shadow import WritePolicy
 from langcache.planning.tables import Table
 from langcache.state.bounded import Held
 
@@ -35,7 +35,7 @@ def decode(table: Table[Any], value: bytes) -> Held | None:
 @cache
 def _prefix(table: Table[Any]) -> str:
     """Fields and write policies are stored by position, so any others need another name."""
-    shape = _fields(table.kind) + "".join(Policy.__members__)
+    shape = _fields(table.kind) + "".join(WritePolicy.__members__)
     return f"{table.name}:{crc32(shape.encode()):08x}:"
 
 

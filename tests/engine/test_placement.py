@@ -146,7 +146,10 @@ def test_another_refusal_is_raised_once_the_callers_own_request_has_had_it(claud
     assert [(c.error, c.cost_usd) for c in cache.report().calls] == [("BadRequestError", 0)] * 2
 
 
-@pytest.mark.parametrize("broken", ["sender.plan_request", "parser.label_of", "sender.apply_plan"])
+@pytest.mark.parametrize(
+    "broken",
+    ["sender.plan_request", "parser.label_of", "sender.apply_plan", "fan_out.waiting.savings"],
+)
 def test_a_fault_of_ours_sends_the_original_request(broken, fake, cache, monkeypatch, warnings):
     def fail(*args, **kwargs):
         raise ValueError("secret prompt text")
@@ -334,6 +337,15 @@ def test_a_shared_head_that_returns_late_buys_the_hour(claude, fake):
         claude.invoke([SYSTEM, HumanMessage(f"Question {asked}")])
         fake.clock.advance(420)
     assert all(request.read_tokens for request in fake.requests[6:])
+
+
+def test_the_expected_cost_prices_each_marker_at_its_own_ttl(claude, fake, cache):
+    for asked in range(2):
+        claude.invoke([SYSTEM, HumanMessage(text(600, asked))])
+        fake.clock.advance(900)
+    call = cache.report().calls[-1]
+    assert fake.requests[-1].long_write_tokens
+    assert call.expected_input_cost_usd == pytest.approx(call.input_cost_usd, rel=0.01)
 
 
 def test_the_builder_puts_stable_layers_first(bare, fake, cache):

@@ -7,9 +7,9 @@ import pytest
 from langcache.planning.shadow import (
     BURST,
     Bills,
-    Policy,
+    Phase,
     ShadowWrite,
-    Stage,
+    WritePolicy,
     choose_policy,
     due_at,
     pooled,
@@ -17,7 +17,7 @@ from langcache.planning.shadow import (
 from langcache.replay import claude_rates
 
 RATES, TTL, SIZE = claude_rates(0.05), 300, 4000
-DOCUMENT = (0, 0, 0, 0, SIZE)  # only the last policy writes anything
+DOCUMENT = (*[0] * WritePolicy.ALL, SIZE)  # only the last policy writes anything
 
 
 class Site:
@@ -29,11 +29,11 @@ class Site:
         self.now += after
         self.bills = self.bills.at(self.now)
         policy = choose_policy(lambda: [self.bills], ends, RATES, TTL)
-        self.write = ShadowWrite((), (Stage.FIRST, TTL), due_at(self.now, TTL), ends, weight)
+        self.write = ShadowWrite((), (Phase.FIRST, TTL), due_at(self.now, TTL), ends, weight)
         self.bills = self.bills.opened(self.write)
         if read:
             self.bills = self.bills.credited(self.write, ends[-1], final=False)
-        return policy == Policy.ALL
+        return policy == WritePolicy.ALL
 
 
 def test_no_write_counts_as_unread_within_its_lifetime():
@@ -99,11 +99,14 @@ def test_doubtful_evidence_takes_longer():
 
 
 def test_a_head_that_is_read_is_still_written_when_the_history_is_not():
-    bills, ends = Bills(), (0, 0, 3000, 5000, 6000)
+    bills = Bills()
+    ends = tuple(
+        (3000 + 1000 * (p - WritePolicy.HEAD)) * (p >= WritePolicy.HEAD) for p in WritePolicy
+    )
     for step in range(10):
-        write = ShadowWrite((), (Stage.FIRST, TTL), due_at(step * 400, TTL), ends, 1)
+        write = ShadowWrite((), (Phase.FIRST, TTL), due_at(step * 400, TTL), ends, 1)
         bills = bills.at(step * 400).opened(write).credited(write, 3000, final=False)
-    assert choose_policy(lambda: [bills.at(1e6)], ends, RATES, TTL) == Policy.HEAD
+    assert choose_policy(lambda: [bills.at(1e6)], ends, RATES, TTL) == WritePolicy.HEAD
 
 
 def test_the_nearest_evidence_wins_and_neighbours_fill_in_for_none():
@@ -114,6 +117,6 @@ def test_the_nearest_evidence_wins_and_neighbours_fill_in_for_none():
     def policy(*evidence):
         return choose_policy(lambda: evidence, DOCUMENT, RATES, TTL)
 
-    assert policy(Bills(), unread.bills) < Policy.ALL
-    assert policy(read.bills, unread.bills) == Policy.ALL
-    assert policy(pooled([read.bills, unread.bills])) == Policy.ALL
+    assert policy(Bills(), unread.bills) < WritePolicy.ALL
+    assert policy(read.bills, unread.bills) == WritePolicy.ALL
+    assert policy(pooled([read.bills, unread.bills])) == WritePolicy.ALL

@@ -27,11 +27,11 @@ class Worker:
         self.store, self.parser = Store(self.clock), Parser(digester(None))
         self.route = Route(key=b"route", rules=RULES, prices=lambda *_: RATES, keyed=keyed)
 
-    def plan(self, system, *turns, **context):
+    def plan(self, system, *turns, tools=(), **context):
         """`turns` are the user's texts and the model's in turn."""
         roles = ["user", "assistant"] * len(turns)
         body = {"messages": [{"role": r, "content": t} for r, t in zip(roles, turns, strict=False)]}
-        body |= {"system": system} if system else {}
+        body |= {"system": system, "tools": [*tools]}
         io, now = IO(self.clock, True), self.clock.now()
         prompt = run(self.parser.parse(DIALECT, self.route, Origin(), body, io))
         called = CallContext(**context)

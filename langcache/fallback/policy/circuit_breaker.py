@@ -50,7 +50,7 @@ PENDING = Table("pending", Pending, capacity=10_000, lifetime=HOUR)
 
 
 def after_failure(health: Health, failure: Failure, took_s: float, now: float) -> Health:
-    """A route's health after a failure. One that is about the request changes nothing."""
+    """Add a failure to a route's health. One that is about the request changes nothing."""
     if failure.kind not in (ErrorKind.TRANSIENT, ErrorKind.DENIED):
         return health
     failures, since = health.failures + 1, health.since if health.failures else now
@@ -66,12 +66,12 @@ def after_failure(health: Health, failure: Failure, took_s: float, now: float) -
 
 
 def after_probe(health: Health, now: float) -> Health:
-    """A route's health once a call has set out to test it, which keeps others away."""
+    """Note in a route's health that a call has set out to test it, which keeps others away."""
     return replace(health, tried_at=now, circuit_open_until=now + max(PROBE_S, health.took_s))
 
 
 def after_answer(pending: Pending, took_s: float) -> Pending:
-    """What is pending once an answer has begun: nothing, as silent calls are merely slow."""
+    """Clear what is pending once an answer has begun, as silent calls are merely slow."""
     return Pending((), max(took_s, pending.slowest_s * SLOWEST_DECAY))
 
 

@@ -69,7 +69,7 @@ def next_step(situation: Situation, failed: Sequence[Failed], began: float) -> S
 
 
 def outgrown_window(situation: Situation, failed: Sequence[Failed]) -> int | None:
-    """The largest window of the routes that overflowed, or were skipped for their size."""
+    """Find the largest window of the routes that overflowed, or were skipped for their size."""
     kinds = {each.route: each.failure.kind for each in failed}
     windows = [
         route.window or situation.tokens // 2

@@ -137,7 +137,7 @@ def fits(situation: Situation, route: RouteCandidate) -> bool:
 
 
 def patience(situation: Situation, route: RouteCandidate, other: RouteCandidate) -> float:
-    """The seconds for which `route` is worth waiting, when `other` could take the call."""
+    """Work out for how many seconds `route` is worth waiting, when `other` could take the call."""
     stake, limits = switching.stake(route.prospect, other.prospect), situation.limits
     return min(limits.max_wait, stake / limits.usd_per_second)
 

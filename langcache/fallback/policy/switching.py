@@ -57,13 +57,13 @@ def coming_cost(prospect: Prospect, pace: Pace) -> float:
 
 
 def switch_cost(here: Prospect, there: Prospect) -> float:
-    """The cold miss, at the rates `there`, on what is warm here and not there."""
+    """Price the cold miss, at the rates `there`, on what is warm here and not there."""
     lost = max(0.0, here.warm_share - there.warm_share)
     return there.rates.miss_cost(round(lost * there.tokens), there.ttl)
 
 
 def stake(here: Prospect | None, there: Prospect | None) -> float:
-    """The dollars that leaving a route would lose to a cold miss, by a guess if none is known."""
+    """Estimate the dollars that leaving a route would lose to a cold miss."""
     if here is None:
         return 0.0
     if there is None or not there.priced:
@@ -72,7 +72,7 @@ def stake(here: Prospect | None, there: Prospect | None) -> float:
 
 
 def next_pause(failures: int, retry_after: float | None, time_left: float) -> float | None:
-    """The seconds to wait before asking a route again, or `None` if there is no time."""
+    """Choose the seconds to wait before asking a route again, or `None` if there is no time."""
     least = max(retry_after or 0.0, FIRST_PAUSE_S)
     if least > time_left:
         return None

@@ -123,7 +123,7 @@ def turns(calls: Sequence[Call]) -> Chart:
 
 
 def events(call: Call) -> Iterator[tuple[str, str]]:
-    """What is worth marking about a turn: its style, and its description."""
+    """List what is worth marking about a turn: its style, and its description."""
     if call.repinned:
         yield "compaction", "compacted"
     if call.switched_from is not None:

@@ -19,7 +19,7 @@ class SteadyConversation:
     pause_s: float
 
     def sizes(self) -> list[int]:
-        """The tokens of each turn's prompt."""
+        """List the tokens of each turn's prompt."""
         return [self.prefix_tokens + turn * self.growth_tokens for turn in range(self.turns)]
 
 

@@ -35,7 +35,7 @@ class LogFile:
     _line: int = 0
 
     def read(self, advance: Callable[[int], object]) -> Iterator[Call]:
-        """Each sound record. `advance` is told how many bytes of the file have been read."""
+        """Give each sound record. `advance` is told how many bytes of the file have been read."""
         try:
             with self.path.open("rb") as file:
                 yield from self.parse(read_lines(file, MAX_LINE_BYTES, advance))
@@ -84,7 +84,7 @@ class LogFile:
 def read_lines(
     file: BufferedReader, limit: int, advance: Callable[[int], object] = lambda size: None
 ) -> Iterator[bytes]:
-    """The lines of a plain or gzipped file, with `TOO_LONG` for each that is over `limit` bytes."""
+    """Give the lines of a plain or gzipped file, with `TOO_LONG` for any over `limit` bytes."""
     zipped, told, number = file.peek(2).startswith(b"\x1f\x8b"), 0, 0
     source: BufferedIOBase = gzip.GzipFile(fileobj=file) if zipped else file
     while line := source.readline(limit + 1):

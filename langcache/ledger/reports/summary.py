@@ -44,7 +44,7 @@ class Timeline:
             self._periods[int(call.at // self.period_s)].add(call)
 
     def periods(self) -> list[tuple[int, Report]]:
-        """Each period's start and totals, those without a call included."""
+        """List each period's start and totals, those without a call included."""
         numbers = range(min(self._periods), max(self._periods) + 1)
         return [(n * self.period_s, report_of(self._periods[n])) for n in numbers]
 
@@ -82,7 +82,7 @@ class LogSummary:
         self.report.misses = self.misses
 
     def groups(self, keys: Sequence[str]) -> list[tuple[Cell, Report]]:
-        """A report for each combination of the keys' values: by day, and then costliest first."""
+        """Report on each combination of the keys' values: by day, and then costliest first."""
         groups: list[tuple[Cell, Report]] = [((), self.report)]
         for key in keys:
             groups = [

@@ -59,7 +59,7 @@ def headline(summary: LogSummary) -> str:
 
 
 def tables(summary: LogSummary) -> dict[tuple[str, ...], list[Row]]:
-    """The rows for the keys that were asked for, or else for each key that tells calls apart."""
+    """Make the rows for the keys that were asked for, or else for each that tells calls apart."""
     if summary.by:
         return {tuple(summary.by): _rows(summary, summary.by, SHOWN_ASKED_ROWS)}
     found = {(key,): _rows(summary, [key], SHOWN_ROWS) for key in ("mode", "agent", "node")}

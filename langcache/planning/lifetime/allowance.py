@@ -17,13 +17,14 @@ class Allowance(Struct, frozen=True):
     """Dollars spent and dollars avoided, by period."""
 
     def add(self, now: float, spent: float = 0.0, avoided: float = 0.0) -> "Allowance":
+        """Add dollars to the current period, and forget the periods over a day old."""
         period = int(now // PERIOD_S)
         before = self.periods.get(period, (0.0, 0.0))
         periods = {p: sums for p, sums in self.periods.items() if p > period - PERIODS}
         return Allowance(periods | {period: (before[0] + spent, before[1] + avoided)})
 
     def loss(self, now: float) -> float:
-        """The most lost since any moment of the last 24 hours, so old gains buy no new losses."""
+        """Find the most lost since any moment of the last day, so old gains buy no new losses."""
         worst = later = 0.0
         for period in sorted(self.periods, reverse=True):
             if period > now // PERIOD_S - PERIODS:
@@ -38,4 +39,5 @@ ALLOWANCE = b"pings"
 
 
 def book(now: float, spent: float = 0.0, avoided: float = 0.0) -> Update:
+    """Make the update that adds dollars to the allowance."""
     return ALLOWANCES.change(ALLOWANCE, lambda old: (old or Allowance()).add(now, spent, avoided))

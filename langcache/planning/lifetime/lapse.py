@@ -12,14 +12,14 @@ class Lapse(NamedTuple):
     """Of the history that is left."""
 
     def value(self, chance: float) -> float:
-        """The expected cost of the better of compacting now and of doing so on a late return."""
+        """Price the better of compacting now and of doing so on a late return."""
         return min(self.warm_summary, chance * self.cold_summary) + chance * self.rewrite
 
 
 def before_lapse(
     costs: Lapse, *, ever: float, soon: float, ping_cost: float | None
 ) -> Literal["compact", "ping", "lapse"]:
-    """What to do as an entry in the band is about to expire.
+    """Decide what to do as the entry of a history that is ripe for compaction lapses.
 
     `ever` is the chance that the conversation returns, and `soon` that it does within the time
     that one ping buys. `ping_cost` is `None` where no ping is allowed.

@@ -28,6 +28,7 @@ class LifeTable(Struct, frozen=True, array_like=True):
     """How many outlasted the last span."""
 
     def open(self, began: int, spans: int) -> "LifeTable":
+        """Count a pause that has outlasted its first span."""
         waiting = {at: count for at, count in self.waiting.items() if count and at > began - spans}
         gone = self.gone + sum(self.waiting.values()) - sum(waiting.values())
         waiting[began] = waiting.get(began, 0) + 1
@@ -39,6 +40,7 @@ class LifeTable(Struct, frozen=True, array_like=True):
         return LifeTable(waiting, ended, gone)
 
     def close(self, began: int, span: int, kept: float) -> "LifeTable":
+        """Count the end of an open pause."""
         if not self.waiting.get(began):
             return self
         count, total = self.ended.get(span, (0.0, 0.0))
@@ -46,7 +48,7 @@ class LifeTable(Struct, frozen=True, array_like=True):
         return LifeTable(waiting, self.ended | {span: (count + 1, total + kept)}, self.gone)
 
     def chances(self, prior: Chances, now: int) -> Chances:
-        """What this table shows, with `prior` to fill in where it has seen little."""
+        """Estimate each span's chances, with `prior` to fill in where little has been seen."""
         last_seen = Counter[int]()
         for began, waiting in self.waiting.items():
             last_seen[min(now - began - 2, len(prior) - 1)] += waiting
@@ -75,7 +77,7 @@ def worth_a_ping(chances: Sequence[tuple[float, float]], cost: float) -> bool:
 
 
 def return_chance(chances: Sequence[tuple[float, float]]) -> float:
-    """The chance that a pause that reaches the first of these spans ends in one of them."""
+    """Work out the chance that a pause which reaches the first of these spans ends in one."""
     out = 1.0
     for ends, _ in chances:
         out *= 1 - ends

@@ -57,7 +57,7 @@ class Pause(Struct, frozen=True, kw_only=True):
         return self.entry.expires - self.entry.ttl + ping_interval(self.entry.ttl)
 
     def pinged(self, at: float, cost: float) -> "Pause":
-        """After a ping that read the entry."""
+        """Copy the pause, after a ping that read its entry."""
         entry = replace(self.entry, expires=at + self.entry.ttl, pinged=True)
         return replace(self, entry=entry, spent=self.spent + cost)
 
@@ -72,13 +72,14 @@ class PingPlan(NamedTuple):
 
 
 def ping_interval(ttl: int) -> float:
+    """Give the seconds between two pings of an entry."""
     return ttl - min(PING_MARGIN, ttl / 2)
 
 
 def begin_pause(
     conversation: ConversationRecord, entry: PlacedEntry, rates: Rates, output_tokens: int = 0
 ) -> Pause:
-    """The pause after an answered request, whose pings each ask for `output_tokens`."""
+    """Begin the pause after an answered request. Its pings each ask for `output_tokens`."""
     held = entry.entry.tokens
     cost = rates.prompt_cost(max(conversation.input_tokens, held), held, 0)
     cost += output_tokens * rates.output
@@ -88,14 +89,14 @@ def begin_pause(
 
 
 def keys_for_ping(pause: Pause) -> list[Key]:
-    """The records that `plan_ping` reads."""
+    """List the records that `plan_ping` reads."""
     keys: list[Key] = [(LIFE_TABLES, key) for key in _groups(pause.conversation, pause.entry.ttl)]
     keys += (CONVERSATIONS, pause.conversation.keys[0]), (ENTRIES, pause.key)
     return [*keys, (ENDED, pause.thread)] if pause.thread else keys
 
 
 def plan_ping(pause: Pause, snapshot: Snapshot, now: float, offer: Lapse | None = None) -> PingPlan:
-    """`offer` is what a compaction would cost, where one can be made during the pause."""
+    """Decide what to do for a pause. `offer` prices a compaction, where one can be made now."""
     pause = _refreshed(pause, snapshot.get(ENTRIES, pause.key))
     if reason := _reason_to_stop(pause, snapshot, now):
         return PingPlan("lapse", pause, reason, [])
@@ -120,7 +121,7 @@ def plan_ping(pause: Pause, snapshot: Snapshot, now: float, offer: Lapse | None 
 
 
 def end_pause(previous: ConversationRecord, gap: float | None, shared_tokens: int) -> list[Update]:
-    """What the request that follows `previous` after `gap` seconds teaches about pings."""
+    """List what the request that follows `previous` after `gap` seconds teaches about pings."""
     entry = previous.entries.get(previous.route)
     if not (entry and gap) or previous.timing.reply is None:
         return []

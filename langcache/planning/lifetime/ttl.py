@@ -14,6 +14,8 @@ from langcache.planning.tables import Table
 
 LAPSES = (0, 1, 2)
 """A shadow policy takes the long TTL after so many lapses: always, or where they look a habit."""
+LAPSES_OF_BILL = (None, None, *LAPSES)
+"""For each of `TtlBills.behind`. The first two never take the long TTL."""
 RISK = 0.015
 """The share of stock's bill that the long TTL may lose. It leaves room within the promised 2%."""
 RESERVE = 2
@@ -27,7 +29,7 @@ SIZE_MEMORY = 256
 class TtlBills(Struct, frozen=True, array_like=True, gc=False):
     """What the choices of TTL would have cost one call site on one route."""
 
-    behind: tuple[float, ...] = (0.0,) * (2 + len(LAPSES))
+    behind: tuple[float, ...] = (0.0,) * len(LAPSES_OF_BILL)
     """How much more than the cheapest: the short TTL, no writes, and then each of `LAPSES`."""
     credit: float = 0.0
     """What may still be spent on premiums: the saving on stock so far, and `RISK`."""
@@ -71,8 +73,8 @@ def choose_ttl(
     premium = new_tokens * rates.premium(long)
     if warm_ttl:
         return long if bills.credit >= premium else short
-    best = bills.behind.index(0.0) - 2
-    wanted = best >= 0 and timing.lapses >= LAPSES[best]
+    lapses = LAPSES_OF_BILL[bills.behind.index(0.0)]
+    wanted = lapses is not None and timing.lapses >= lapses
     return long if wanted and bills.credit >= RESERVE * premium else short
 
 
