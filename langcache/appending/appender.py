@@ -15,6 +15,7 @@ from langcache.appending.costs import stakes_of
 from langcache.appending.forms import Forms, forms_of, texts_in
 from langcache.appending.memory import (
     IN_FRONT,
+    OPENINGS,
     SENT,
     TEMPLATES,
     Past,
@@ -34,7 +35,14 @@ from langcache.planning.sites import site_key
 from langcache.planning.tables import TEXTS, Key, Snapshot, Update
 from langcache.providers.base import Dialect, Json
 from langcache.records.keys import ReplyKey
-from langcache.records.replies import APPENDED, Metadata, appended_record, replies_of, sealed_in
+from langcache.records.replies import (
+    APPENDED,
+    Metadata,
+    Readings,
+    appended_record,
+    replies_of,
+    sealed_in,
+)
 
 TURNS_BACK = 8
 """Other agents or workers may have taken the turns since this call site's last."""
@@ -101,7 +109,8 @@ class Appender:
 
     def keys(self) -> list[Key]:
         """List the records that `choose` may read."""
-        return [(TEMPLATES, self._site), *((SENT, key) for _, key in self._earlier_keys())]
+        earlier: list[Key] = [(SENT, key) for _, key in self._earlier_keys()]
+        return [(TEMPLATES, self._site), *(earlier or [(OPENINGS, self._opening_key())])]
 
     def choose(
         self, messages: Sequence[Any], snapshot: Snapshot, settings: Settings, now: float
@@ -110,11 +119,14 @@ class Appender:
         prompt, route = self._prompt, self._route
         known = self._remembered(replies_of(messages), snapshot)
         ttl = HOUR if settings.keep_alive else route.rules.lifetimes(settings.ttl)[0]
+        loses_records = self._lost_record(known) if prompt.turn else known.template.loses_records
         request = Request(
             known,
             stakes_of(prompt, known.past, route, now, ttl) if known.past else None,
             is_first=not prompt.turn,
             is_bound=route.rules.binds_thinking and "thinking" in prompt.history.first,
+            keeps_stamps=not loses_records,
+            is_repeated=not prompt.turn and bool(snapshot.get(OPENINGS, self._opening_key())),
             turn_tokens=_latest_words(prompt.history),
         )
         text = SystemText(texts_in(self._items["system"]), self._key.seed)
@@ -122,7 +134,6 @@ class Appender:
         if spans.moved and (reason := self._why_no_text(text)):
             unmoved = [(found, sent._replace(moved=False)) for found, sent in spans.spans]
             spans = spans._replace(spans=unmoved, reason=reason)
-        loses_records = self._lost_record(known) if prompt.turn else known.template.loses_records
         tools = self._choose_tools(request, spans.reason)
         return Choices(text, spans, tools, known, not loses_records)
 
@@ -130,7 +141,7 @@ class Appender:
         """Build the request, and what is to be remembered of it."""
         _, spans, tools, known, _ = choices
         writer, turn = Writer(self._forms, self._items, self._turns), self._prompt.turn
-        block_turn, is_stamped = self._write_text(writer, choices) if spans.moved else (turn, False)
+        block_turn, readings = self._write_text(writer, choices) if spans.moved else (turn, None)
         later = {
             index: turn - age
             for index, age in enumerate(map(tools.ages.__getitem__, self._tools))
@@ -147,7 +158,7 @@ class Appender:
             moved=", ".join(["system prompt"] * bool(spans.moved) + newly) or None,
             reason=spans.reason or tools.reason,
             form=TOOLS if later else self._text_form() if moves else None,
-            record=self._record(sent, writer.readings * is_stamped, moves=moves),
+            record=self._record(sent, readings, moves=moves),
             updates=self.updates(choices, sent),
             forms=self._forms,
             offered=writer.offered,
@@ -175,6 +186,8 @@ class Appender:
 
         key = self._history_key(len(self._prompt.history.blocks))
         updates = [SENT.put(key, sent), self._keep(text, sent)]
+        if not self._prompt.turn:
+            updates.append(OPENINGS.put(self._opening_key(), True, self._route.rules.ttls[0]))
         if self._context.kind == "call":
             updates.append(TEMPLATES.change(self._site, teach))
         return updates
@@ -226,7 +239,7 @@ class Appender:
         data = sealer.unseal(sealed, self._agent.to_bytes(8)) if sealer and sealed else None
         return msgspec.msgpack.decode(data, type=Sent) if data else None
 
-    def _record(self, sent: Sent, readings: list[str], *, moves: bool) -> dict[str, Any]:
+    def _record(self, sent: Sent, readings: Readings | None, *, moves: bool) -> dict[str, Any]:
         sealer, packed = self._key.sealer, msgspec.msgpack.encode(sent)
         sealed = sealer.seal(packed, self._agent.to_bytes(8)) if sealer else ""
         bound = moves and self._route.rules.binds_thinking
@@ -236,6 +249,9 @@ class Appender:
         for age, reply in enumerate(self._prompt.history.replies[: -TURNS_BACK - 1 : -1], 1):
             if reply:
                 yield age, self._history_key(reply)
+
+    def _opening_key(self) -> bytes:
+        return self._prompt.digest(self._site + self._prompt.head)
 
     def _history_key(self, length: int) -> bytes:
         """Keyed, since a short history could be guessed from its hash."""
@@ -286,19 +302,18 @@ class Appender:
         changes = any(b.kind == "other" and '"tool' in b.text and not b.from_model for b in own)
         return not changes and self._forms.takes_tools(self._body)
 
-    def _write_text(self, writer: Writer, choices: Choices) -> tuple[int, bool]:
-        """Returns the block's turn, and whether the latest turn has got clock readings to keep."""
+    def _write_text(self, writer: Writer, choices: Choices) -> tuple[int, Readings | None]:
+        """Returns the block's turn, and any clock readings that the latest turn is to keep."""
         text, spans, _, known, keeps_stamps = choices
         turn, kept = self._turn or 0, self._prompt.turn - spans.block_age
         writer.move(text, spans.moved, self._key.suffix)
         stamps = bool(writer.readings) and keeps_stamps
-        is_stamped = stamps and writer.stamp(known.replies, turn)
-        # A block that holds the time is new on every request.
-        may_stay = spans.block_age and (stamps or not writer.readings)
-        if may_stay and kept >= 0 and self._turns.slot(kept) is not None:
+        of = self._key.name(self._agent.to_bytes(8), writer.clock_words)
+        is_stamped = stamps and writer.stamp(known.replies, turn, of)
+        if spans.block_age and kept >= 0 and self._turns.slot(kept) is not None:
             turn = kept
         writer.place_block(turn, with_clocks=not stamps)
-        return turn, is_stamped
+        return turn, Readings(writer.readings, of) if is_stamped else None
 
     def _text_form(self) -> str:
         return AFTER_RESULTS if self._turns.has_results(self._turn or 0) else TEXT

@@ -15,6 +15,16 @@ _DATES = (
     rf"|(?:{_DAY} {_MONTH}|{_MONTH}  ?{_DAY})(?:,? \d{{4}})?"
 )
 _READING = re.compile(rf"\b({_DATES}|{_TIME}|{_WEEKDAY})(?!\w)", re.ASCII)
+_PRESENT = re.compile(
+    r"(?<![a-z])(now|today|current(ly)?|it is|it's|as of|clock|timestamp)(?![a-z])"
+    r"|^\W*((the|system|local|server)[ _])*(date|time|day)(time)?\b(?! of)|^\W*$",
+    re.IGNORECASE,
+)
+
+
+def tells_the_time(text: str) -> bool:
+    """Whether a text's readings are of the present. A birthday or a deadline is no clock's."""
+    return bool(_PRESENT.search(masked(text)))
 
 
 def split(text: str) -> tuple[list[str], list[str]]:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from msgspec import Struct
 
 from langcache.appending.spans import Span
-from langcache.planning.rules import DAY
+from langcache.planning.rules import DAY, HOUR
 from langcache.planning.tables import Table
 
 FADING = 1 - 1 / 32
@@ -83,3 +83,5 @@ class Remembered(NamedTuple):
 TEMPLATES = Table("template", Template, capacity=4_000, lifetime=45 * DAY)
 SENT = Table("arranged", Sent, capacity=50_000, lifetime=DAY)
 """By the history that the request ended with."""
+OPENINGS = Table("opening", bool, capacity=20_000, lifetime=HOUR)
+"""The heads that conversations have begun with, for as long as a cache would hold them."""

@@ -38,6 +38,10 @@ class Request(NamedTuple):
     is_first: bool
     is_bound: bool
     """Its history holds thinking that any change to the past would lose."""
+    keeps_stamps: bool
+    """Clock readings stay in their turns, and so are no part of the block."""
+    is_repeated: bool
+    """Another conversation has just begun with this very head, which can be read in place."""
     turn_tokens: int
     """The user's latest words, which cannot be cached behind a block."""
 
@@ -83,7 +87,7 @@ def choose_spans(
         spans[index] = each, sent._replace(moved=moves)
         if changes[index] and not moves:
             reason = reason or (Reason.DEARER if stakes.kept else Reason.TOO_SHORT)
-    age = _block_age([sent for _, sent in spans], past) if request.is_bound else 0
+    age = _block_age([sent for _, sent in spans], past, request)
     return TextChoice(spans, text.fixed_hash(found), age, reason, teach)
 
 
@@ -96,7 +100,8 @@ def _from_site(text: SystemText, request: Request) -> TextChoice:
     spans = []
     for each in found:
         sent = _described(text, each, None)[1]
-        spans.append((each, sent._replace(moved=may_move and leads[each.span] > 0)))
+        pays = leads[each.span] > 0 and (each.span.is_clock or not request.is_repeated)
+        spans.append((each, sent._replace(moved=may_move and pays)))
     return TextChoice(spans, text.fixed_hash(found), 0, None, lambda template: template)
 
 
@@ -162,11 +167,12 @@ def _taught(
     return replace(template, leads=tuple(leads.items())[:MAX_KNOWN], quiet=quiet)
 
 
-def _block_age(spans: Sequence[SentSpan], past: Past) -> int:
-    """An unchanged block stays in its turn, since moving it would lose the thinking after it."""
-    return past.sent.block_age + past.age if _block(spans) == _block(past.sent.spans) else 0
+def _block_age(spans: Sequence[SentSpan], past: Past, request: Request) -> int:
+    """An unchanged block stays in its turn if moving it would lose the thinking after it."""
+    now, before = (_block(each, request.keeps_stamps) for each in (spans, past.sent.spans))
+    return past.sent.block_age + past.age if request.is_bound and now == before else 0
 
 
-def _block(spans: Sequence[SentSpan]) -> list[tuple[int, int]]:
-    moved = [each for each in spans if each.moved]
-    return [(number, each.text) for number, each in enumerate(moved) if not each.span.is_clock]
+def _block(spans: Sequence[SentSpan], stamps: bool) -> list[tuple[int, int]]:
+    moved = enumerate(each for each in spans if each.moved)
+    return [(number, each.text) for number, each in moved if not (stamps and each.span.is_clock)]

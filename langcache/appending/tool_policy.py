@@ -33,7 +33,8 @@ def choose_tools(tools: Mapping[int, int], request: Request, turn: int) -> ToolC
     """Place the tools, which are given as tokens by hash, for a request with `turn` replies."""
     past, stakes, template = request.known.past, request.stakes, request.known.template
     if past is None or stakes is None:
-        may_move = template.tools_lead > 0 and (request.is_first or not request.is_bound)
+        may_move = not request.is_repeated if request.is_first else not request.is_bound
+        may_move &= template.tools_lead > 0
         return _last(tools, template.steady if may_move else None, None)
     before = past.sent.tools
     changed = before.keys() != tools.keys()

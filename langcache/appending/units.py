@@ -22,7 +22,9 @@ SHORT_LINE = 80
 _MARKUP = re.compile(r"<(/?)([A-Za-z_][\w.:-]*)(?:\s[^<>]{0,300})?>|^[ \t]*(```|~~~).*", re.M)
 _ITEM = re.compile(r"[ \t]+\S|[-*•+] |\d+[.)] |\[|\|")
 _RULE = re.compile(r"\W{3,}$|\W*(BEGIN|START|END)\b")
-_IDENTITY = re.compile(r"\b(you are|you're|your (name|role) is|act as)\b", re.IGNORECASE)
+# In a line that is no item of a list, such as a memory.
+_IDENTITY = re.compile(r"(?im)^(?![-*•] ).*?\b(you are|you're|your (name|role) is|act as)\b")
+_NEW_ROLE = re.compile(r"(?i)\b(you are now (the|an?) )")
 
 
 class Fence(NamedTuple):
@@ -98,7 +100,7 @@ def _changes(old: list[str], new: list[str]) -> Iterator[_Change]:
     for first, last, begin, stop in runs:
         was, now = "".join(went[first:last]), "".join(came[begin:stop])
         is_clock = len(now) <= SMALL_UNIT and clocks.masked(was) == clocks.masked(now)
-        yield _Change(range(start + begin, start + stop), is_clock)
+        yield _Change(range(start + begin, start + stop), is_clock and clocks.tells_the_time(now))
 
 
 def _holds(found: Found, change: _Change) -> bool:
@@ -107,12 +109,15 @@ def _holds(found: Found, change: _Change) -> bool:
 
 
 def _renames(text: SystemText, change: _Change, fences: Sequence[Fence]) -> bool:
-    """Whether the change covers the prompt's first statement of who the model is."""
-    said, chars = _IDENTITY.search(text.whole), text.chars(change.lines)
-    if change.is_clock or not (said and chars.start <= said.start() < chars.stop):
-        return False
-    # Retrieved text may say "you are" too, but it does not open a prompt.
-    return said.start() < SHORT_LINE or not fences_around(slice(*said.span()), fences)
+    """Whether the change covers the first statement of who the model is, or gives it a new role."""
+    chars, first = text.chars(change.lines), _IDENTITY.search(text.whole)
+    for said in first, _NEW_ROLE.search(text.whole, chars.start, chars.stop):
+        if change.is_clock or not (said and chars.start <= said.start(1) < chars.stop):
+            continue
+        # Retrieved text may say "you are" too, but it does not open a prompt.
+        if said.start(1) < SHORT_LINE or not fences_around(slice(*said.span(1)), fences):
+            return True
+    return False
 
 
 def _unit(text: SystemText, change: _Change, fences: Sequence[Fence], reach: int) -> range:

@@ -91,13 +91,18 @@ class Writer:
                 blocks.append(opening + own + closing)
         self._block = "\n".join(blocks)
 
-    def stamp(self, replies: Sequence[Mapping[str, Any]], turn: int) -> bool:
+    @property
+    def clock_words(self) -> str:
+        """The words around the readings."""
+        return "\0".join(word for _, words, _ in self._clocks for word in words)
+
+    def stamp(self, replies: Sequence[Mapping[str, Any]], turn: int, of: str) -> bool:
         """Put back the readings that earlier turns were sent with, and the current ones in `turn`.
 
         Returns whether the latest turn got any. A tool's result needs none while they hold.
         """
         last = None
-        for earlier, readings in readings_in(islice(replies, turn)):
+        for earlier, readings in readings_in(islice(replies, turn), of):
             if clocks.are_readings(readings, len(self.readings)):
                 self._texts[earlier].append(self._clock_text(last := readings))
         if last == self.readings and self._turns.has_results(turn):

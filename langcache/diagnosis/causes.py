@@ -123,10 +123,8 @@ def _hand_off_between_nodes(
     history, own = prompt.history, previous.length if previous and lookup.kept_blocks else 0
     if not (prompt.turn and max(own, history.replies[0]) < sent < len(history.blocks)):
         return None
-    if (
-        lookup.context.original_prompt
-        or prompt.markable(prompt.history_start + sent - 1) in lookup.seen
-    ):
+    shared_end = prompt.markable(prompt.history_start + sent - 1)
+    if lookup.context.original_prompt or shared_end in lookup.seen:
         return None  # it was this node that sent it
     read = usage.billable()[0]
     scale = usage.input / prompt.tokens

@@ -1,6 +1,6 @@
 """What all calls through one LangCache share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 from urllib.parse import urlsplit
@@ -17,6 +17,7 @@ from langcache.planning.prompt import Digest
 from langcache.providers import Stated, dialect_for
 from langcache.providers.base import Dialect, Endpoint, Json
 from langcache.providers.prices import Prices
+from langcache.records.replies import binds_to_our_changes
 from langcache.simulation.forecasts import Forecasts
 from langcache.state.store import Store
 from langcache.warn_once import WarnOnce
@@ -86,6 +87,10 @@ class Engine:
         )
         self._routes[known_as] = dialect, route
         return dialect, route
+
+    def must_repair(self, messages: Sequence[Any]) -> bool:
+        """Whether a refusal of this history's thinking could be our doing, in whatever mode."""
+        return binds_to_our_changes(messages, self.settings.append_only)
 
     def close(self) -> None:
         """Stop all work in the background, and forget all text."""

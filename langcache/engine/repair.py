@@ -23,7 +23,6 @@ from langcache.planning.rules import DAY
 from langcache.planning.tables import PRIVATE, Table
 from langcache.providers.base import Json
 from langcache.providers.reasoning import Reasoning
-from langcache.records.replies import binds_to_our_changes
 
 EDITED = "left out thinking whose prompt had changed"
 DAMAGED = "left out reasoning that was damaged, or was another provider's"
@@ -156,7 +155,7 @@ class Repair:
         return f"{note} The change: {self.edit}" if self.edit else note
 
     def _repairs(self) -> bool:
-        return self._is_on or binds_to_our_changes(self._preparer.messages)
+        return self._is_on or self._engine.must_repair(self._preparer.messages)
 
     def _read_reasoning(self) -> Reasoning:
         if self._reasoning is None:
@@ -186,7 +185,7 @@ class Repair:
     def _who_edited(self) -> str:
         ours = (None, Cause.SYSTEM_CHANGED, Cause.TOOLS_CHANGED)
         cause = self.edit.cause if self.edit else None
-        if cause in ours and binds_to_our_changes(self._preparer.messages):
+        if cause in ours and self._engine.must_repair(self._preparer.messages):
             return "those have changed, or langcache had sent them in another arrangement"
         return "the application has changed one of them"
 

@@ -23,7 +23,6 @@ from langcache.hooks.pipeline import book_unreached
 from langcache.hooks.tracing import trace_for
 from langcache.ledger.booking import new_call
 from langcache.planning.context import CallContext
-from langcache.records.replies import binds_to_our_changes
 from langcache.warn_once import WarnOnce
 
 
@@ -123,7 +122,7 @@ class Handler(runs.BaseHandler):
         run.class_name = serialized.get("id", ["?"])[-1]
         seen = str(serialized.get("id")), len(self.stages)
         if seen not in self._patched and (
-            self.stages or run.context.mode != "off" or binds_to_our_changes(messages[0])
+            self.stages or run.context.mode != "off" or self.engine.must_repair(messages[0])
         ):
             collector.watch()
             model_patches.install(every_class=bool(self.stages))

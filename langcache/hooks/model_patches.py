@@ -13,7 +13,6 @@ from langcache.hooks import guard, runs
 from langcache.hooks.pipeline import OWN_HANDLER, Intercepted, Pipeline
 from langcache.hooks.sdk_patches.active import ACTIVE
 from langcache.providers.model_classes import model_class_of
-from langcache.records.replies import binds_to_our_changes
 
 _GUARDS = {
     "_generate": guard.guard_call,
@@ -70,7 +69,7 @@ def _shim(
     if run is None:
         return None
     engine, stages = run.handler.engine, () if outer else run.handler.stages
-    if run.context.mode == "off" and not (stages or own or binds_to_our_changes(messages)):
+    if run.context.mode == "off" and not (stages or own or engine.must_repair(messages)):
         return None
     arguments = dict(zip(("stop", "run_manager"), args, strict=False), **kwargs)
     if arguments.get("stop") is None:

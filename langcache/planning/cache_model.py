@@ -5,7 +5,6 @@ The fake provider in `langcache.testing` has rules of its own, so that it can di
 
 from collections.abc import Iterable
 
-from langcache.planning.costs import Rates
 from langcache.planning.usage import Usage
 
 
@@ -20,11 +19,3 @@ def usage_of(tokens: int, read: int, markers: Iterable[tuple[int, int]], least: 
         if end >= least and end >= cached:
             by_ttl[ttl], cached = by_ttl.get(ttl, 0) + end - cached, end
     return Usage(tokens, 0, read, cached - read, by_ttl)
-
-
-def cost_of(usage: Usage, rates: Rates) -> float:
-    """Price the input of what `usage_of` gave."""
-    cost = rates.prompt_cost(usage.input, usage.read or 0, 0)
-    for ttl, tokens in usage.written_by_ttl.items():
-        cost += tokens * (rates.writes.get(ttl, rates.short_write) - rates.input)
-    return cost

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from langcache.planning.usage import Usage
+
 
 @dataclass(frozen=True, slots=True)
 class Rates:
@@ -28,6 +30,16 @@ class Rates:
         """Price a prompt of `tokens`, of which some are read, some written and the rest plain."""
         write = self.writes.get(ttl or 0, self.short_write)
         return read * self.read + written * write + (tokens - read - written) * self.input
+
+    def input_cost(self, usage: Usage, ttl: int | None = None) -> float:
+        """Price the input that `usage` counts. Writes of no stated lifetime are of `ttl`."""
+        (read, written), usual = usage.billable(), self.writes.get(ttl or 0, self.short_write)
+        cost = self.prompt_cost(max(0, usage.input), read, written, ttl)
+        for lifetime, stated in usage.written_by_ttl.items():
+            count = max(0, min(stated, written))
+            cost += count * (self.writes.get(lifetime, self.short_write) - usual)
+            written -= count
+        return cost
 
     def miss_cost(self, tokens: int, ttl: int | None = None) -> float:
         """Price writing `tokens` again in place of reading them. On Nova that costs nothing."""

@@ -12,12 +12,13 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from langcache.planning.candidates import turn_ends
 from langcache.planning.context import CallContext, Settings
 from langcache.planning.division import divide, keys_for_text, known_cuts
 from langcache.planning.matching import Match
 from langcache.planning.order import arrange
 from langcache.planning.prompt import Cuts, Prompt, Section
-from langcache.planning.records import CUTS, ConversationRecord, RouteState
+from langcache.planning.records import CUTS, ENTRIES, ConversationRecord, RouteState
 from langcache.planning.rules import Rules
 from langcache.planning.sites import CallSite
 from langcache.planning.tables import Key, Snapshot, Update
@@ -134,7 +135,7 @@ def _later_turn(at: Situation, match: Match) -> _Choice:
         # Other workers divide a conversation that began alone as this one did: see `_joined`.
         if previous.cuts and (_is_warm(previous, at.now) if direct else not given.tools.blocks):
             choice = choice._replace(cuts=_still_sent(given, match))
-    elif same_tools and match.shared and _may_divide(at):
+    elif same_tools and match.shared and _may_divide(at) and not _is_cached_as_written(at):
         cuts, updates = _divided(at, _system_texts(given), previous)
         choice = choice._replace(cuts=cuts if chooses else {}, changed_at=0, updates=updates)
     if chooses and at.settings.reorder and same_tools:
@@ -186,7 +187,8 @@ def _thinking(at: Situation, changed_at: int | None) -> Thinking | None:
     if changed_at is None:
         return None if given.tools.blocks else _withheld(given)
     # The application stores no thinking between turns, but may well keep it within a tool loop.
-    always_changes = at.site.variant.changed_heads > 0
+    # One that drops it only when it edits its prompt would keep this reply's.
+    always_changes = at.site.variant.changed_heads > 0 and not at.site.variant.keeps_thinking
     in_tool_loop = given.history.blocks[-1].kind == "result"
     is_safe = always_changes and (in_tool_loop or not given.tools.blocks)
     return Thinking.RETURNED if is_safe else None
@@ -246,6 +248,15 @@ def _long_enough(at: Situation, cuts: Cuts) -> Cuts:
 def _still_sent(given: Prompt, match: Match) -> Cuts:
     end = given.history_start + match.shared
     return {index: offsets for index, offsets in match.previous.cuts.items() if index < end}
+
+
+def _is_cached_as_written(at: Situation) -> bool:
+    """Whether the conversation has come back to a head under which an earlier turn is warm."""
+    for place in turn_ends(at.given, len(at.given.history.blocks)):
+        prefix = at.given.prefixes[place]
+        if entry := at.snapshot.get(ENTRIES, prefix.key):
+            return entry.layout == prefix.layout and entry.expires > at.now
+    return False
 
 
 def _is_warm(previous: ConversationRecord, now: float) -> bool:

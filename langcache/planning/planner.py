@@ -6,7 +6,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from langcache.planning import cache_keys, candidates
-from langcache.planning.cache_model import cost_of, usage_of
+from langcache.planning.cache_model import usage_of
 from langcache.planning.context import CallContext, Quote, Route, Settings
 from langcache.planning.costs import Rates
 from langcache.planning.layout import layout_keys, likely_cuts
@@ -62,9 +62,10 @@ class Plan(Struct, frozen=True, kw_only=True):
     def expected_cost(self, read_tokens: int) -> float:
         """Estimate the cost of the input, if so many tokens are read."""
         lookup = self.lookup
-        markers = zip(map(lookup.tokens_at, self.markers), self.markers.values(), strict=True)
-        least = lookup.route.rules.min_tokens
-        return cost_of(usage_of(lookup.tokens, read_tokens, markers, least), self.quote.rates)
+        prefixes, scale = lookup.prompt.prefixes, lookup.scale
+        markers = [(round(prefixes[at].tokens * scale), ttl) for at, ttl in self.markers.items()]
+        usage = usage_of(lookup.tokens, read_tokens, markers, lookup.route.rules.min_tokens)
+        return self.quote.rates.input_cost(usage)
 
 
 def keys_for(prompt: Prompt, context: CallContext, route: Route, held: Snapshot) -> list[Key]:

@@ -125,12 +125,7 @@ class Prices:
         charged = usage.charged_usd if (usage.charged_usd or 0) >= 0 else None
         if (rates := _tier(tiers, tokens)) is None:
             return Bill(charged)
-        read, written = usage.billable()
-        spent = rates.prompt_cost(tokens, read, written, ttl)
-        for lifetime, stated in usage.written_by_ttl.items():
-            count = max(0, min(stated, written))
-            spent += count * (rates.write(lifetime) - rates.write(ttl))
-            written -= count
+        read, spent = max(0, min(usage.read or 0, tokens)), rates.input_cost(usage, ttl)
         uncached, rest = tokens * rates.input, output * rates.output
         left_out = [*_tier_price(provider, model, at // PRICE_PERIOD_S, context)[1]]
         if usage.extras:

@@ -17,12 +17,14 @@ def apply_plan(dialect: Dialect, body: Json, plan: Plan, wanted_ttl: int | None)
     refused = lookup.context.allowed.without
     markers = plan.markers if dialect.takes_marks(refused) else {}
     by_item: dict[tuple[Role, int], dict[int, Edit]] = defaultdict(dict)
-    for index, edit in _edits(prompt, markers).items():
-        block = prompt.blocks[index]
-        by_item[prompt.role(index), block.item][block.part] = edit
-    for role, section, _ in () if dialect.passes_markers else prompt.sections():
-        for item in section.marked_items:
-            by_item.setdefault((role, item), {})
+    edited = _edits(prompt, markers)
+    for role, section, start in prompt.sections():
+        for item in () if dialect.passes_markers else section.marked_items:
+            by_item[role, item] = {}
+        for index, edit in edited.items():
+            if start <= index < start + len(section.blocks):
+                block = prompt.blocks[index]
+                by_item[role, block.item][block.part] = edit
     items = dict(given)
     for (role, item), edits in by_item.items():
         if items[role] is given[role]:

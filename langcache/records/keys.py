@@ -19,6 +19,12 @@ class ReplyKey:
         """Of the tag around appended text, which a user must not be able to guess."""
         self.seed = int.from_bytes(derived[8:16])
         """For the hashes of lines, which are short enough to be guessed."""
+        self._naming = derived[16:] if material else None
+
+    def name(self, public: bytes, private: str) -> str:
+        """Name data in a reply. No guess at `private` can be tested: with no key, it is unused."""
+        data = public + private.encode() if self._naming else public
+        return blake2b(data, key=self._naming or b"", digest_size=8).hexdigest()
 
 
 @lru_cache(maxsize=256)

@@ -1,7 +1,7 @@
 """What langcache adds to a reply's `response_metadata`. No call depends on getting it back."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from langcache.planning.context import LatestReply
 
@@ -16,14 +16,23 @@ REPLIES = frozenset({"ai", "AIMessageChunk"})
 """The types of LangChain message that hold a model's reply."""
 
 
+class Readings(NamedTuple):
+    """The clock readings that one turn was sent with."""
+
+    values: list[str]
+    of: str
+    """Names the agent and the words around them, so that they never stand beside others."""
+
+
 def replies_of(messages: Sequence[Any]) -> list[Metadata]:
     """List the metadata of each reply in a history, the earliest first."""
     return [each.response_metadata for each in messages if each.type in REPLIES]
 
 
-def appended_record(sealed: str, readings: Sequence[str], *, moved: bool) -> dict[str, Any]:
+def appended_record(sealed: str, readings: Readings | None, *, moved: bool) -> dict[str, Any]:
     """Make the record of a request with `append_only`."""
-    record = {"format": APPENDED_FORMAT, "sealed": sealed, "clock": [*readings], "bound": moved}
+    record = {"format": APPENDED_FORMAT, "sealed": sealed, "bound": moved}
+    record |= {"clock": readings.values, "of": readings.of} if readings else {}
     return {APPENDED: {name: value for name, value in record.items() if value}}
 
 
@@ -35,11 +44,11 @@ def sealed_in(metadata: Metadata) -> str | None:
     return sealed if isinstance(sealed := record.get("sealed"), str) else None
 
 
-def readings_in(replies: Iterable[Metadata]) -> Iterator[tuple[int, Any]]:
-    """Give the number of each turn that was sent with clock readings, and those, unchecked."""
+def readings_in(replies: Iterable[Metadata], of: str) -> Iterator[tuple[int, Any]]:
+    """Give the number of each turn that was sent with readings `of` some clocks, and those."""
     for turn, metadata in enumerate(replies):
-        if isinstance(record := metadata.get(APPENDED), dict) and "clock" in record:
-            yield turn, record["clock"]
+        if isinstance(record := metadata.get(APPENDED), dict) and record.get("of") == of:
+            yield turn, record.get("clock")
 
 
 def latest_reply(messages: Sequence[Any]) -> LatestReply | None:
@@ -53,10 +62,14 @@ def latest_reply(messages: Sequence[Any]) -> LatestReply | None:
     return None
 
 
-def binds_to_our_changes(messages: Sequence[Any]) -> bool:
+def binds_to_our_changes(messages: Sequence[Any], appends: bool) -> bool:
     """Whether a history's thinking may be bound to a request that langcache had rearranged.
 
-    A refusal of that thinking is then ours to repair, whatever the mode.
+    A refusal of that thinking is then ours to repair, whatever the mode. If langcache `appends`,
+    that goes for any reply which has lost its record too.
     """
-    records = (each.get(key) for each in replies_of(messages) for key in (APPENDED, _LAYOUT))
+    replies = replies_of(messages)
+    if appends and not all(APPENDED in each for each in replies):
+        return True
+    records = (each.get(key) for each in replies for key in (APPENDED, _LAYOUT))
     return any(isinstance(record, dict) and record.get("bound") for record in records)

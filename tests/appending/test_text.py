@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from langchain_core.messages import AIMessage, HumanMessage, SystemMessage
 
 from langcache import LangCache
 from langcache.testing import FakeProvider, Fault
@@ -85,6 +86,50 @@ def test_old_readings_never_appear_beside_new_words(fake):
     for minute, mood in enumerate(["calm", "calm", "calm", "cross", "glad"]):
         sent = chat.turn(f"{RULES}At 09:0{minute} the user is {mood}.")
     assert blocks(sent) == ["At 09:04 the user is glad."]
+
+
+def test_a_date_that_is_not_the_present_leaves_nothing_behind(fake):
+    chat = Chat(fake)
+    sent = [chat.turn(f"{RULES}\nDate of birth: 196{n}-03-04") for n in range(4)]
+    assert blocks(sent[-1]) == ["Date of birth: 1963-03-04"]
+    assert "clock" not in chat.history[-1].response_metadata["langcache_appended"]
+
+
+def test_one_agents_readings_never_reach_another(fake):
+    chat = Chat(fake)
+    model = chat.cache.wrap(chat.model)
+    for hour, node in enumerate("aaabbb", 11):
+        chat.history.append(HumanMessage(text(300, hour)))
+        system = SystemMessage(f"{RULES}The time is {hour}:00.")
+        chat.history.append(
+            model.invoke([system, *chat.history], {"metadata": {"langgraph_node": node}})
+        )
+    assert blocks(fake.requests[-1]) == ["The time is 15:00.", "The time is 16:00."]
+
+
+def test_a_head_that_many_conversations_share_stays_in_place(fake):
+    chat, document = Chat(fake), text(6000, "document")
+    for city in CITIES:
+        chat.turn(remembering(city))
+    for _ in range(3):
+        chat.start_again()
+        sent = chat.turn(remembering(document))
+    assert (blocks(sent), sent.read_tokens > 7000) == ([], True)
+
+
+def without_metadata(replies):
+    return [AIMessage(each.content) for each in replies]
+
+
+@pytest.mark.parametrize("mode", ["optimize", "observe", "off"])
+def test_a_steady_prompt_goes_on_in_any_mode_though_replies_lose_their_records(mode, fake):
+    chat = Chat(fake, SONNET, store=without_metadata, repair=False)
+    for minute in range(3):
+        chat.turn(at(minute))
+    chat.start_again()
+    kept = [len(chat.turn(at(7)).thinking) for _ in range(3)]
+    chat.cache.mode = mode
+    assert (kept, chat.turn(at(7)).status) == ([0, 1, 2], 200)
 
 
 def test_with_bound_thinking_a_block_stays_in_place_while_it_holds(fake):

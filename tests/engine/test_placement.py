@@ -348,6 +348,27 @@ def test_the_expected_cost_prices_each_marker_at_its_own_ttl(claude, fake, cache
     assert call.expected_input_cost_usd == pytest.approx(call.input_cost_usd, rel=0.01)
 
 
+def test_an_application_that_drops_thinking_when_it_edits_can_go_on_without_us(bare, fake, cache):
+    history = converse(cache.wrap(bare), 2, [SystemMessage(f"{SYSTEM.content}\nStep 0")])
+    for step in 1, 2, 3:
+        plain = [AIMessage(each.text) if each.type == "ai" else each for each in history[1:]]
+        history = converse(
+            cache.wrap(bare), 1, [SystemMessage(f"{SYSTEM.content}\nStep {step}"), *plain]
+        )
+    converse(bare, 2, history)
+    assert not fake.refusals
+
+
+@pytest.mark.older_account
+def test_a_prompt_that_comes_back_is_sent_as_it_was(claude, fake):
+    history = [SYSTEM]
+    for turn in range(6):
+        history[0] = SystemMessage(f"{SYSTEM.content}\nMode {turn % 2}")
+        converse(claude, 1, history)
+    for request, later in zip(fake.requests, fake.requests[2:], strict=False):
+        assert later.read_tokens == request.input_tokens
+
+
 def test_the_builder_puts_stable_layers_first(bare, fake, cache):
     documents = [text(1000, "a"), text(1000, "b")]
     for user, found in ("Ann", documents), ("Bo", documents[::-1]):

@@ -18,7 +18,6 @@ from langcache.hooks.guard import Function, guard_async_call, guard_call, guard_
 from langcache.planning.context import CallContext
 from langcache.providers.base import Json
 from langcache.providers.model_classes import ModelClass, model_class_of
-from langcache.records.replies import binds_to_our_changes
 
 
 class ActiveCall(Struct, eq=False):
@@ -39,7 +38,7 @@ class ActiveCall(Struct, eq=False):
             return None
         # Hosts of OpenAI's format may demand fields that another route's replies lack.
         conforms = self.context.in_fallback and model_class.sdk == "openai"
-        if self.context.mode == "off" and not (conforms or binds_to_our_changes(self.messages)):
+        if self.context.mode == "off" and not (conforms or self.engine.must_repair(self.messages)):
             return None
         if not sdk_patches.install(model_class.module, model_class.sdk):
             return None

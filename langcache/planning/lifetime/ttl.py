@@ -109,7 +109,8 @@ def bill_ttls(
     rescue = long_read - short_read
     on_taking = (tokens - short_read) * premium
     on_holding = on_taking - rescue * (premium + worth)
-    unwritten = tokens * rates.input - rates.prompt_cost(tokens, short_read, tokens - short_read)
+    unwritten = short_read * (rates.input - rates.read)
+    unwritten -= (tokens - short_read) * (rates.short_write - rates.input)
     extra = [0.0, unwritten + rescue * (miss - worth)]
     for lapses in LAPSES:
         holds = timing.lapses - lapsed >= lapses or not lapses
