@@ -253,12 +253,6 @@ class Prompt(Struct, frozen=True, kw_only=True, eq=False):
             index -= 1
         return (index, WHOLE) if index >= 0 and blocks[index].markable else _markable(blocks, index)
 
-    def role(self, index: int) -> Role:
-        """Name the section that holds a block."""
-        if index >= self.history_start:
-            return "messages"
-        return "system" if index >= self.system_start else "tools"
-
     def sections(self) -> tuple[tuple[Role, Section, int], ...]:
         """List each section, with the index of its first block."""
         return (
