@@ -5,42 +5,63 @@ import os
 import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from itertools import product
 from typing import TYPE_CHECKING, TextIO
 
 import click
 
 if TYPE_CHECKING:
-    from langcache.answers import Outcome
+    from langcache.answers.trial import Outcome
 
-COLUMNS = ("change", "cases", "rewritten\nright", "\nstale", "appended\nright", "\nstale")
+COLUMNS = ("kind", "cases", "own prompt\nright/stale/other", "append_only\nright/stale/other")
+HOSTED_FILLER = 1200
 
 
 @click.command(context_settings={"show_default": True})
 @click.argument("model", metavar="PROVIDER:NAME")
 @click.option("--cases", "count", type=click.IntRange(1), default=20, help="Of each kind.")
 @click.option("--seed", default=0, help="Chooses the cases.")
+@click.option("--split", type=click.Choice(["test", "dev"]), default="test", help="Tune on dev.")
+@click.option(
+    "--filler",
+    type=click.IntRange(0),
+    show_default=f"{HOSTED_FILLER}, or 0 for a model with no profile",
+    help="Tokens of fixed text to add, so that the prompt is long enough to be cached.",
+)
 @click.option(
     "--out",
     type=click.File("w", encoding="utf-8", lazy=False),
     help="Write each case's answers and last requests here, as JSON lines.",
 )
-def answers(model: str, count: int, seed: int, out: TextIO | None) -> None:
-    """Check, with your own key, whether a model heeds appended updates."""
+def answers(
+    model: str, count: int, seed: int, split: str, filler: int | None, out: TextIO | None
+) -> None:
+    """Check, with your own key, whether a model answers as well with append_only."""
     import logging
 
     from langchain.chat_models import init_chat_model
 
-    from langcache.answers import CALLS_PER_CASE, QUESTIONS, cases, run
+    from langcache.answers.cases import TURNS, generate
+    from langcache.answers.templates import SPLITS
+    from langcache.answers.trial import run
 
     os.environ.pop("LANGCACHE_MODE", None)  # any other mode would append nothing
     logging.getLogger("langcache").setLevel(logging.ERROR)
-    outcomes, total = [], count * len(QUESTIONS)
+    outcomes: list[Outcome] = []
     try:
         chat = init_chat_model(model)
-        click.echo(f"Making up to {total * CALLS_PER_CASE:,} short calls to {model}.", err=True)
-        with click.progressbar(cases(count, seed), total, file=sys.stderr) as bar:
-            for case in bar:
-                outcomes.append(run(chat, case))
+        if filler is None:
+            filler = HOSTED_FILLER if chat.profile else 0
+        takes_tools = (chat.profile or {}).get("tool_calling")
+        left_out = {True: (), None: ("bound tool",), False: ("bound tool", "tool loop")}
+        kinds = [kind for kind in SPLITS[split].templates if kind not in left_out[takes_tools]]
+        calls = count * len(kinds) * (TURNS + 1)
+        click.echo(f"Making up to {calls:,} calls of about {filler + 200:,} tokens.", err=True)
+        with click.progressbar(list(product(range(count), kinds)), file=sys.stderr) as bar:
+            for number, kind in bar:
+                if number and all(each.skipped for each in outcomes):
+                    break
+                outcomes.append(run(chat, generate(SPLITS[split], kind, number, seed, filler)))
                 if out:
                     print(_as_json(outcomes[-1]), file=out, flush=True)
     except Exception as error:
@@ -49,7 +70,7 @@ def answers(model: str, count: int, seed: int, out: TextIO | None) -> None:
         for line in _lines(outcomes):
             click.echo(line)
     if all(outcome.skipped for outcome in outcomes):
-        raise click.ClickException(f"No update was appended for {model}, so nothing was compared.")
+        raise click.ClickException(f"Nothing was appended for {model}, so nothing was compared.")
 
 
 def _as_json(outcome: "Outcome") -> str:
@@ -58,24 +79,26 @@ def _as_json(outcome: "Outcome") -> str:
 
 
 def _lines(outcomes: "Sequence[Outcome]") -> Iterator[str]:
-    from langcache.answers import QUESTIONS, difference
+    from langcache.answers.trial import difference
     from langcache.ledger.table import as_text
 
     rows = []
-    for kind in (*QUESTIONS, "all"):
+    for kind in (*dict.fromkeys(each.case.kind for each in outcomes), "all"):
         pairs = [
-            (each.rewritten.verdict, each.appended.verdict)
+            (each.own.verdict, each.appended.verdict)
             for each in outcomes
-            if each.rewritten and each.appended and kind in (each.case.kind, "all")
+            if each.own and each.appended and kind in (each.case.kind, "all")
         ]
         if pairs:
-            arms = zip(*pairs, strict=True)
-            shares = [f"{arm.count(v) / len(arm):.0%}" for arm in arms for v in ("right", "stale")]
-            points = "{:+.0f} ({:+.0f} to {:+.0f})".format(*(100 * x for x in difference(pairs)))
-            rows.append([kind, str(len(pairs)), *shares, points])
+            arms = map(Counter, zip(*pairs, strict=True))
+            counts = [f"{arm['right']}/{arm['stale']}/{arm['other']}" for arm in arms]
+            points = "{:+z.0f} ({:+z.0f} to {:+z.0f})".format(*(100 * x for x in difference(pairs)))
+            rows.append([kind, str(len(pairs)), *counts, points])
     if rows:
-        yield as_text((*COLUMNS, "difference in points\n(95% interval)"), rows)
-        yield "In every case counted, each update was appended and the prompt was never rebuilt."
+        yield as_text((*COLUMNS, "points gained\n(95% interval)"), rows)
+        yield "In every case counted, the last request had the change appended."
     skipped = Counter((each.case.kind, each.skipped) for each in outcomes if each.skipped)
     for (kind, reason), times in skipped.items():
         yield f'Left out {times} of "{kind}": {reason}.'
+    if any(kind != "bound tool" for kind, _ in skipped):
+        yield "If the prompt is too short for this model to cache, try --filler 4500."

@@ -1,0 +1,1 @@
+"""Compares the answers that a model gives with and without `append_only`."""
