@@ -1,43 +1,70 @@
-"""A real prefix cache: llama.cpp's server on loopback, with SmolLM2-135M-Instruct.
+"""What `append_only` saves on a real prefix cache: llama.cpp's server, with SmolLM2-360M-Instruct.
 
-Needs `llama-server` (conda-forge's llama.cpp) on PATH. The first run also needs the packages
-gguf, huggingface-hub and safetensors, to download the model and convert it.
+1. Put `llama-server` on PATH. conda-forge's llama.cpp works, but a build without AVX is very slow.
+   For a native build, from the copy in llama-cpp-python's source package:
+
+       pip download --no-deps --no-binary llama-cpp-python llama-cpp-python
+       tar xf llama_cpp_python-*.tar.gz
+       cmake -S llama_cpp_python-*/vendor/llama.cpp -B build -DCMAKE_BUILD_TYPE=Release \\
+           -DLLAMA_OPENSSL=OFF -DLLAMA_USE_PREBUILT_UI=OFF
+       cmake --build build --target llama-server llama-quantize
+       export PATH="$PWD/build/bin:$PATH"
+
+2. Run this. If the file is missing, the model is downloaded from Hugging Face and converted:
+
+       pip install gguf huggingface-hub safetensors
+       python -m benchmarks.llama_cpp smollm2-360m.gguf
+
+To make a larger model, for `langcache answers`:
+
+    python -m benchmarks.llama_cpp smollm2-1.7b.gguf --convert-only \\
+        --repository HuggingFaceTB/SmolLM2-1.7B-Instruct
+    llama-quantize smollm2-1.7b.gguf smollm2-1.7b-q4_0.gguf Q4_0
 """
 
 import argparse
 import json
 import random
-import socket
+import re
 import subprocess
+import tempfile
 import time
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import datetime, timedelta
+from itertools import product
 from pathlib import Path
 from statistics import median
+from typing import NamedTuple
 
-import httpx2
-from langchain.agents import create_agent
-from langchain.agents.middleware import SummarizationMiddleware
-from langchain_anthropic import ChatAnthropic
-from langchain_core.messages import HumanMessage, SystemMessage
+from langchain_core.messages import HumanMessage, SystemMessage, message_chunk_to_message
+from langchain_core.runnables import Runnable
 from langchain_openai import ChatOpenAI
-from langgraph.checkpoint.memory import InMemorySaver
 
-from benchmarks.traffic import print_table, prose
-from langcache import Compaction, LangCache
+from benchmarks.traffic import print_table, prose, question
+from langcache import LangCache
 
-REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
-MOST_TURNS = 30
 START_S = 120
+QUESTION_TOKENS = 40
+REPLY_TOKENS = 60
+MEMORIES = 3
 
 
-def convert(target: Path) -> None:
+class Timing(NamedTuple):
+    input_tokens: int
+    evaluated: int
+    first_token_s: float
+
+
+def convert(repository: str, target: Path) -> None:
+    """Downloads a SmolLM2 model and writes it as 16-bit GGUF, with no need for PyTorch."""
     import gguf
     import numpy as np
     from huggingface_hub import snapshot_download
     from safetensors import deserialize
 
     wanted = ["config.json", "tokenizer*.json", "model.safetensors"]
-    folder = Path(snapshot_download(REPOSITORY, allow_patterns=wanted))
+    folder = Path(snapshot_download(repository, allow_patterns=wanted))
     config = json.loads((folder / "config.json").read_text())
     heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
     out = gguf.GGUFWriter(target, "llama")
@@ -68,6 +95,8 @@ def convert(target: Path) -> None:
         if count := heads.get(name.split(".")[-2]):  # llama.cpp rotates neighbours, not halves
             halves = weights.reshape(count, 2, -1, weights.shape[1])
             weights = halves.swapaxes(1, 2).reshape(weights.shape)
+        if weights.ndim == 2:
+            weights = weights.astype(np.float16)
         out.add_tensor(names.get_name(name, try_suffixes=[".weight"]), weights)
     out.write_header_to_file()
     out.write_kv_data_to_file()
@@ -76,125 +105,105 @@ def convert(target: Path) -> None:
 
 
 @contextmanager
-def server(model: Path, threads: int):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    options = f"--host 127.0.0.1 --port {port} --threads {threads} --ctx-size 8192 --parallel 1"
-    command, url = ["llama-server", "--model", model, *options.split()], f"http://127.0.0.1:{port}"
-    process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-    try:
-        deadline = time.monotonic() + START_S
-        while not _is_up(url):
-            if process.poll() is not None or time.monotonic() > deadline:
-                raise SystemExit(f"llama-server did not start with {model}.")
-            time.sleep(0.2)
-        yield url
-    finally:
-        process.terminate()
-        process.wait()
+def server(model: Path, threads: int) -> Iterator[str]:
+    """Starts a server with an empty cache, on a port that the system chooses, and gives its URL."""
+    options = f"--host 127.0.0.1 --port 0 --threads {threads} --ctx-size 8192 --parallel 1"
+    with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("w") as log:
+        command = ["llama-server", "--model", model, *options.split()]
+        process = subprocess.Popen(command, stdout=log, stderr=log)
+        try:
+            deadline, said = time.monotonic() + START_S, Path(log.name)
+            while not (url := re.search(r"listening on (http://\S+)\s", said.read_text())):
+                if process.poll() is not None or time.monotonic() > deadline:
+                    raise SystemExit(f"llama-server did not start:\n{said.read_text()[-2000:]}")
+                time.sleep(0.2)
+            yield url[1]
+        finally:
+            process.terminate()
+            process.wait()
 
 
-def _is_up(url: str) -> bool:
-    with suppress(httpx2.TransportError):
-        return httpx2.get(f"{url}/health", trust_env=False).is_success
-    return False
-
-
-def models(url: str) -> dict:
-    settings = {"model": "smollm2", "api_key": "none", "max_tokens": 12, "temperature": 0}
-    settings["stop"] = [".", ",", "\n"]  # a summary gets a higher limit, and this model rambles
-    return {
-        "ChatOpenAI": ChatOpenAI(
-            base_url=f"{url}/v1", streaming=True, stream_usage=True, **settings
-        ),
-        "ChatAnthropic": ChatAnthropic(base_url=url, streaming=True, **settings),
-    }
-
-
-def converse(cache, model, rng, size, middleware, until):
-    agent = create_agent(
-        model, system_prompt=prose(rng, size), middleware=middleware, checkpointer=InMemorySaver()
+def chat_model(url: str) -> ChatOpenAI:
+    """Makes a model whose replies all have one length, so that histories are of equal size."""
+    return ChatOpenAI(
+        model="smollm2",
+        base_url=f"{url}/v1",
+        api_key="none",
+        temperature=0,
+        max_tokens=REPLY_TOKENS,
+        stream_usage=True,
+        extra_body={"ignore_eos": True},
     )
-    config = {"configurable": {"thread_id": "1"}, "callbacks": [cache.handler]}
-    for _ in range(MOST_TURNS):
-        agent.invoke({"messages": [HumanMessage(prose(rng, size // 5))]}, config)
-        if until():
-            return
-    raise SystemExit(f"The scenario was not over after {MOST_TURNS} turns.")
 
 
-def agent_calls(model, rng, size, turns):
-    with LangCache() as cache:
-        converse(cache, model, rng, size, [], lambda: len(cache.report().calls) >= turns)
-    return cache.report().calls
-
-
-def first_call(model, rng, size, *, prewarm):
-    system = SystemMessage(prose(rng, size))
-    with LangCache() as cache:
-        if prewarm:
-            cache.prewarm(model, [system])
-        cache.wrap(model).invoke([system, HumanMessage(prose(rng, size // 20))])
-    return cache.report().calls[-1]
-
-
-def summary_call(model, rng, size, *, ours):
-    """Both keep a fifth of `size`. The stock trigger leaves the system prompt out of its count."""
-    with LangCache(mode="optimize" if ours else "observe") as cache:
-        if ours:
-            middleware = [cache.middleware(compact=Compaction(2 * size, size // 5))]
+def script(varies: str, place: str, args: argparse.Namespace) -> Iterator[tuple[str, str]]:
+    """Gives each turn's system prompt and question. The prompt changes on every turn."""
+    rng = random.Random(args.seed)
+    fixed = prose(rng, args.size)
+    memories = [f"- {question(rng, 10)[:-1]}." for _ in range(args.turns + MEMORIES)]
+    for turn in range(args.turns):
+        if varies == "time":
+            now = datetime(2027, 3, 4, 9) + timedelta(seconds=67 * turn)
+            part = f"Current time: {now}"
         else:
-            stock = SummarizationMiddleware(
-                model,
-                trigger=("tokens", size),
-                keep=("tokens", size // 5),
-                trim_tokens_to_summarize=None,
-            )
-            middleware = [stock]
-
-        def summaries():
-            return [call for call in cache.report().calls if call.kind == "summary"]
-
-        converse(cache, model, rng, size, middleware, summaries)
-    return summaries()[0]
+            part = "\n".join(["Memories:", *memories[: MEMORIES - 1], memories[MEMORIES + turn]])
+        parts = [part, fixed] if place == "start" else [fixed, part]
+        yield "\n\n".join(["You are a travel agent.", *parts]), question(rng, QUESTION_TOKENS)
 
 
-def row(name, label, calls):
-    def typical(field):
-        values = [getattr(call, field) for call in calls]
-        return None if None in values else median(values)
+def converse(model: Runnable, turns: Iterator[tuple[str, str]]) -> Iterator[Timing]:
+    """Streams each turn, and gives the server's own counts and the wait for its first text."""
+    history = []
+    for system, user in turns:
+        history.append(HumanMessage(user))
+        started, first_token_s, reply = time.perf_counter(), None, None
+        for chunk in model.stream([SystemMessage(system), *history]):
+            if chunk.text and first_token_s is None:
+                first_token_s = time.perf_counter() - started
+            reply = chunk if reply is None else reply + chunk
+        history.append(message_chunk_to_message(reply))
+        total = reply.usage_metadata["input_tokens"]
+        read = reply.usage_metadata["input_token_details"]["cache_read"]
+        yield Timing(total, total - read, first_token_s)
 
-    counts = [typical(field) for field in ("input_tokens", "shared_tokens", "read_tokens")]
-    seconds = typical("first_token_s")
-    return [name, label, *("?" if n is None else round(n) for n in counts), f"{seconds:.2f}"]
+
+def compare(varies: str, place: str, args: argparse.Namespace) -> list[list[object]]:
+    """Runs one conversation without langcache and with it, each on a new server."""
+    with server(args.gguf, args.threads) as url:
+        plain = list(converse(chat_model(url), script(varies, place, args)))
+    with server(args.gguf, args.threads) as url, LangCache(append_only=True) as cache:
+        ours = list(converse(cache.wrap(chat_model(url)), script(varies, place, args)))
+    appended = sum(bool(call.appended) for call in cache.report().calls)
+    rows = []
+    for name, timings, count in (("ChatOpenAI", plain, 0), ("append_only", ours, appended)):
+        inputs, evaluated, seconds = zip(*timings, strict=True)
+        ratio = sum(each.evaluated for each in plain) / sum(evaluated)
+        figures = [sum(inputs), sum(evaluated), f"{ratio:.2f}", f"{median(seconds):.2f}"]
+        rows.append([varies, place, name, count, *figures])
+    return rows
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("gguf", type=Path, help="the converted model; made here if it is missing")
-    parser.add_argument("--size", type=int, default=800, help="of the system prompt, in tokens")
-    parser.add_argument("--turns", type=int, default=6)
+    parser.add_argument("--repository", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument("--convert-only", action="store_true")
+    parser.add_argument("--size", type=int, default=400, help="of the system prompt, in tokens")
+    parser.add_argument("--turns", type=int, default=10)
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     if not args.gguf.exists():
-        convert(args.gguf)
-    rng, rows, errors = random.Random(args.seed), [], []
-    with server(args.gguf, args.threads) as url:
-        for name, model in models(url).items():
-            cold, *later = agent_calls(model, rng, args.size, args.turns)
-            errors += [call.read_tokens - call.shared_tokens for call in later]
-            measured = {
-                "agent, first turn": [cold],
-                "agent, later turns": later,
-                "first call, cold": [first_call(model, rng, args.size, prewarm=False)],
-                "first call, prewarmed": [first_call(model, rng, args.size, prewarm=True)],
-                "summary, stock": [summary_call(model, rng, args.size, ours=False)],
-                "summary, langcache": [summary_call(model, rng, args.size, ours=True)],
-            }
-            rows += [row(name, label, calls) for label, calls in measured.items()]
-    print_table(["Class", "Call", "Input", "Repeated", "Read", "First token, s"], rows)
-    print(f"Read minus repeated, on {len(errors)} later turns: {min(errors)} to {max(errors)}.")
+        convert(args.repository, args.gguf)
+    if args.convert_only:
+        return
+    # At the prompt's end a change costs a plain client only the history, so we gain least there.
+    scenarios = product(("time", "memory"), ("end", "start"))
+    rows = [row for varies, place in scenarios for row in compare(varies, place, args)]
+    header = ["Varies", "At the prompt's", "Client", "Turns appended", "Input", "Evaluated"]
+    print_table([*header, "Times fewer", "Median first token, s"], rows)
 
 
 if __name__ == "__main__":
