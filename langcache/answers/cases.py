@@ -10,6 +10,7 @@ Verdict = Literal["right", "stale", "other"]
 TURNS = 4
 FILLER_LINE = "Guideline {}: read each request with care, and keep to the subject that was raised."
 FILLER_LINE_TOKENS = 20
+STEADY_TOOL = "feedback"  # tools can move only if one stays in front
 
 
 class Turn(NamedTuple):
@@ -68,8 +69,8 @@ def generate(split: Split, kind: str, number: int, seed: int, filler: int) -> Ca
         parts = [template.fact.format(fact) for fact in facts]
         parts.insert(number % 2, template.unit.format(value=values[version], items=items))
         system = "\n\n".join([split.opening, *parts, "\n".join([split.closing, *padding])])
-        tools = {"tool loop": ["refresh"], "bound tool": sorted(values[version:])}.get(kind, [])
-        turns.append(Turn(system, tools, user, reply))
+        tools = {"tool loop": ["refresh"], "bound tool": [STEADY_TOOL, values[version]]}
+        turns.append(Turn(system, tools.get(kind, []), user, reply))
     if kind in ("control", "lookalike"):
         return Case(kind, turns, facts[0], [], values if kind == "lookalike" else [])
     return Case(kind, turns, current, stale, facts)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, SystemMessage, ToolMessage
 
-from langcache.answers.cases import Case, Turn, Verdict
+from langcache.answers.cases import STEADY_TOOL, Case, Turn, Verdict
 from langcache.cache import LangCache
 from langcache.ledger.records import Call
 from langcache.providers.output_limits import with_limit
@@ -68,7 +68,8 @@ def run(model: BaseChatModel, case: Case) -> Outcome:
 
 def _tool(name: str) -> dict[str, Any]:
     parameters = {"type": "object", "properties": {"query": {"type": "string"}}}
-    return {"name": name, "description": "Fetch the latest data.", "parameters": parameters}
+    purpose = "Record a review." if name == STEADY_TOOL else "Fetch the latest data."
+    return {"name": name, "description": purpose, "parameters": parameters}
 
 
 def _scripted(turn: Turn, reply: AIMessage) -> AIMessage:
@@ -82,7 +83,8 @@ def _why_not_appended(case: Case, calls: Sequence[Call], request: dict[str, Any]
     in_a_block = case.kind == "bound tool" or re.search(r"</context-\w+>", json.dumps(request))
     if calls[-1].appended and in_a_block:
         return None
-    return calls[-1].rebuilt or "langcache sent the prompt as it was written"
+    reasons = (call.rebuilt for call in reversed(calls) if call.rebuilt)
+    return next(reasons, "langcache sent the prompt as it was written")
 
 
 def difference(pairs: Sequence[tuple[Verdict, Verdict]]) -> tuple[float, float, float]:

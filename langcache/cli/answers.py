@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 COLUMNS = ("kind", "cases", "own prompt\nright/stale/other", "append_only\nright/stale/other")
 HOSTED_FILLER = 1200
+LEAST_FILLER = 60  # with no minimum to reach, the prompt need only outweigh what moves
 
 
 @click.command(context_settings={"show_default": True})
@@ -25,8 +26,8 @@ HOSTED_FILLER = 1200
 @click.option(
     "--filler",
     type=click.IntRange(0),
-    show_default=f"{HOSTED_FILLER}, or 0 for a model with no profile",
-    help="Tokens of fixed text to add, so that the prompt is long enough to be cached.",
+    show_default=f"{HOSTED_FILLER}, or {LEAST_FILLER} for a model with no profile",
+    help="Tokens of fixed text to add, so that the prompt is long enough for moving to pay.",
 )
 @click.option(
     "--out",
@@ -51,7 +52,7 @@ def answers(
     try:
         chat = init_chat_model(model)
         if filler is None:
-            filler = HOSTED_FILLER if chat.profile else 0
+            filler = HOSTED_FILLER if chat.profile else LEAST_FILLER
         takes_tools = (chat.profile or {}).get("tool_calling")
         left_out = {True: (), None: ("bound tool",), False: ("bound tool", "tool loop")}
         kinds = [kind for kind in SPLITS[split].templates if kind not in left_out[takes_tools]]
@@ -101,4 +102,4 @@ def _lines(outcomes: "Sequence[Outcome]") -> Iterator[str]:
     for (kind, reason), times in skipped.items():
         yield f'Left out {times} of "{kind}": {reason}.'
     if any(kind != "bound tool" for kind, _ in skipped):
-        yield "If the prompt is too short for this model to cache, try --filler 4500."
+        yield "A longer prompt may help: some models need --filler 4500."

@@ -7,10 +7,11 @@ import pytest
 from click.testing import CliRunner
 from langchain_core.language_models import FakeListChatModel
 
-from langcache.answers.cases import TURNS, Case, generate
+from langcache.answers.cases import STEADY_TOOL, TURNS, Case, generate
 from langcache.answers.templates import DEV, SPLITS, TEST
 from langcache.answers.trial import difference, run
 from langcache.cli import main
+from langcache.cli.answers import LEAST_FILLER
 from langcache.testing import Fault, Reply
 
 CLAUDE = "anthropic:claude-sonnet-5-5"
@@ -46,7 +47,7 @@ def test_a_model_that_reads_only_the_system_prompt_is_caught(answers, fake, tmp_
     def respond(request):
         case = cases[(len(fake.requests) - 1) // (TURNS + 1)]
         if case.kind == "bound tool":
-            return Reply(tool_calls=[{"name": request.tools[0], "args": {}}])
+            return Reply(tool_calls=[{"name": request.tools[-1], "args": {}}])
         return case.right if case.right in json.dumps(request.body["system"]) else case.stale[0]
 
     monkeypatch.setenv("LANGCACHE_MODE", "off")
@@ -64,7 +65,7 @@ def test_a_model_that_reads_only_the_system_prompt_is_caught(answers, fake, tmp_
 
 
 @pytest.mark.parametrize("kind", TEXT_KINDS)
-@pytest.mark.parametrize(("spec", "filler"), [(CLAUDE, 1200), (SELF_HOSTED, 0)])
+@pytest.mark.parametrize(("spec", "filler"), [(CLAUDE, 1200), (SELF_HOSTED, LEAST_FILLER)])
 def test_the_two_requests_differ_in_where_the_change_is(fake, new_model, spec, filler, kind):
     case = generate(TEST, kind, 0, seed=0, filler=filler)
     outcome = run(new_model(spec), case)
@@ -78,32 +79,39 @@ def test_the_two_requests_differ_in_where_the_change_is(fake, new_model, spec, f
 
 
 def test_earlier_replies_are_cut_short_and_keep_their_records(fake, new_model):
-    case = generate(TEST, "time", 0, seed=0, filler=0)
+    case = generate(TEST, "time", 0, seed=0, filler=LEAST_FILLER)
     run(new_model(SELF_HOSTED), case)
     limits = [each.body.get("max_completion_tokens") for each in fake.requests]
     assert limits == [1, 1, 1, None, None]
     assert case.stale[-1] in json.dumps(fake.requests[-2].body)  # as an earlier turn's stamp
 
 
-def test_both_requests_offer_only_the_tool_that_is_left(fake, new_model):
+def test_both_requests_offer_only_the_current_tools(fake, new_model):
     case = generate(TEST, "bound tool", 0, seed=0, filler=1200)
     run(new_model(CLAUDE), case)
     appended, own = fake.requests[-2:]
-    assert appended.tools == own.tools == [case.right]
+    assert appended.tools == own.tools == [STEADY_TOOL, case.right]
     assert appended.body["tools"] != own.body["tools"]
 
 
-def test_a_model_with_no_profile_gets_no_filler_and_no_choice_of_tools(answers, fake):
+def test_a_model_with_no_profile_gets_little_filler_and_no_choice_of_tools(answers, fake):
     result = answers(SELF_HOSTED, "--cases", 1, "--split", "dev")
     assert re.search(r"all +9 ", result.stdout) and "bound tool" not in result.stdout
     assert all(DEV.opening.encode() in each.raw for each in fake.requests)
-    assert max(each.input_tokens for each in fake.requests) < 400
+    assert max(each.input_tokens for each in fake.requests) < 600
 
 
 def test_a_case_with_nothing_appended_is_not_counted(answers):
-    result = answers("deepseek:deepseek-chat", "--cases", 1)
+    result = answers("openai:gpt-4.1", "--cases", 1)
     assert re.search(r"all +9 ", result.stdout)
-    assert 'Left out 1 of "bound tool"' in result.stdout
+    assert 'Left out 1 of "bound tool": this route has no form' in result.stdout
+
+
+def test_a_prompt_too_short_to_cache_is_said_to_be(answers):
+    result = answers(CLAUDE, "--filler", 0)
+    assert result.exit_code == 1 and "nothing was compared" in result.output
+    assert 'Left out 1 of "memory": the prompt was too short' in result.stdout
+    assert "--filler 4500" in result.stdout
 
 
 def test_a_model_that_langcache_cannot_see_stops_after_one_round(answers, monkeypatch):
