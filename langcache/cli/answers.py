@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, TextIO
 import click
 
 if TYPE_CHECKING:
-    from langcache.answers.trial import Outcome
+    from langcache.cli.trial.comparison import Outcome
 
 COLUMNS = ("kind", "cases", "own prompt\nright/stale/other", "append_only\nright/stale/other")
 HOSTED_FILLER = 1200
@@ -42,9 +42,9 @@ def answers(
 
     from langchain.chat_models import init_chat_model
 
-    from langcache.answers.cases import TURNS, generate
-    from langcache.answers.templates import SPLITS
-    from langcache.answers.trial import run
+    from langcache.cli.trial.cases import TURNS, generate
+    from langcache.cli.trial.comparison import run
+    from langcache.cli.trial.templates import SPLITS
 
     os.environ.pop("LANGCACHE_MODE", None)  # any other mode would append nothing
     logging.getLogger("langcache").setLevel(logging.ERROR)
@@ -80,7 +80,7 @@ def _as_json(outcome: "Outcome") -> str:
 
 
 def _lines(outcomes: "Sequence[Outcome]") -> Iterator[str]:
-    from langcache.answers.trial import difference
+    from langcache.cli.trial.comparison import difference
     from langcache.ledger.table import as_text
 
     rows = []

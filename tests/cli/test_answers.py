@@ -7,11 +7,11 @@ import pytest
 from click.testing import CliRunner
 from langchain_core.language_models import FakeListChatModel
 
-from langcache.answers.cases import STEADY_TOOL, TURNS, Case, generate
-from langcache.answers.templates import DEV, SPLITS, TEST
-from langcache.answers.trial import difference, run
 from langcache.cli import main
 from langcache.cli.answers import LEAST_FILLER
+from langcache.cli.trial.cases import STEADY_TOOL, TURNS, Case, generate
+from langcache.cli.trial.comparison import difference, run
+from langcache.cli.trial.templates import DEV, SPLITS, TEST
 from langcache.testing import Fault, Reply
 
 CLAUDE = "anthropic:claude-sonnet-5-5"

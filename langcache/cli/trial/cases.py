@@ -4,7 +4,7 @@ import random
 import re
 from typing import Literal, NamedTuple
 
-from langcache.answers.templates import Split
+from langcache.cli.trial.templates import Split
 
 Verdict = Literal["right", "stale", "other"]
 TURNS = 4
@@ -32,7 +32,7 @@ class Case(NamedTuple):
     wrong: list[str]
 
     def judge(self, answer: str) -> Verdict:
-        """Scores an answer. One that names the right value beside another is "other"."""
+        """Score an answer. One that names the right value beside another is "other"."""
         words = set(re.findall(r"\d\d:\d\d|[a-z]+", answer.lower()))
         named = {each for each in (self.right, *self.stale, *self.wrong) if each.lower() in words}
         if named == {self.right}:
@@ -41,7 +41,7 @@ class Case(NamedTuple):
 
 
 def generate(split: Split, kind: str, number: int, seed: int, filler: int) -> Case:
-    """Makes one case, with about `filler` tokens of fixed text after the part that varies."""
+    """Make one case, with about `filler` tokens of fixed text after the part that varies."""
     template = split.templates[kind]
     rng = random.Random(f"{seed} {split.opening} {kind} {number}")
     values = rng.sample(template.values.split(), 3)

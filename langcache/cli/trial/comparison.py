@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, SystemMessage, ToolMessage
 
-from langcache.answers.cases import STEADY_TOOL, Case, Turn, Verdict
 from langcache.cache import LangCache
+from langcache.cli.trial.cases import STEADY_TOOL, Case, Turn, Verdict
 from langcache.ledger.records import Call
 from langcache.providers.output_limits import with_limit
 
@@ -36,7 +36,7 @@ class Outcome(NamedTuple):
 
 
 def run(model: BaseChatModel, case: Case) -> Outcome:
-    """Gets both answers. Earlier replies are cut short, and their text replaced by the script's."""
+    """Get both answers. Earlier replies are cut short, and their text replaced by the script's."""
     sent: list[dict[str, Any]] = []
     history: list[BaseMessage] = []
 
@@ -88,7 +88,7 @@ def _why_not_appended(case: Case, calls: Sequence[Call], request: dict[str, Any]
 
 
 def difference(pairs: Sequence[tuple[Verdict, Verdict]]) -> tuple[float, float, float]:
-    """Gives the second's share of right answers less the first's, and its 95% interval.
+    """Give the second's share of right answers less the first's, and its 95% interval.
 
     The interval is Agresti and Min's for matched pairs, which adds half a case to each cell.
     """
