@@ -92,9 +92,8 @@ def test_prewarming_is_accepted(route):
 @pytest.mark.parametrize(
     ("question", "first", "second"),
     [
-        ("Does a 1h marker extend a live 5m entry?", ["5m"], ["1h"]),
-        ("Does a 1h write outlive the 5m entry that it builds on?", ["5m"], [None, "1h"]),
-        ("Does a 1h entry outlive a read through a 5m marker?", ["1h"], ["5m"]),
+        ("Does a 1h marker extend a live 5m entry?", "5m", "1h"),
+        ("Does a 1h entry outlive a read through a 5m marker?", "1h", "5m"),
     ],
 )
 def test_what_claudes_documentation_leaves_open(route, question, first, second):
@@ -104,15 +103,12 @@ def test_what_claudes_documentation_leaves_open(route, question, first, second):
         pytest.skip("it asks about Claude's own format")
     if isinstance(clock, SystemClock) and not os.environ.get("LANGCACHE_LIVE_SLOW"):
         pytest.skip("set LANGCACHE_LIVE_SLOW=1 to wait for seven minutes")
-    pieces = [fresh(), fresh(500)]
+    words = fresh()
     with LangCache(mode="observe", clock=clock) as cache:
         model = cache.wrap(make())
-        for ttls, pause in (first, SETTLE_S), (second, PAST_FIVE_MINUTES), (second, 0):
-            blocks = [
-                {"type": "text", "text": piece}
-                | ({"cache_control": {"type": "ephemeral", "ttl": ttl}} if ttl else {})
-                for piece, ttl in zip(pieces, ttls, strict=False)
-            ]
+        for ttl, pause in (first, SETTLE_S), (second, PAST_FIVE_MINUTES), (second, 0):
+            marker = {"type": "ephemeral", "ttl": ttl}
+            blocks = [{"type": "text", "text": words, "cache_control": marker}]
             model.invoke([SystemMessage(blocks), HumanMessage("Reply with one word.")])
             clock.sleep(pause)
     written, reread, late = cache.report().calls

@@ -81,9 +81,10 @@ def test_conversations_share_their_system_prompt(route, fake, cache):
 def test_shuffled_tools_are_put_back_in_order(route, fake, cache):
     bare = route.model(fake)
     fake.script(Reply(tool_calls=[{"name": "lookup", "args": {"query": "x"}}]))
-    reply = cache.wrap(bare.bind_tools([LOOKUP, OTHER_TOOL])).invoke(OPENING)
+    thread = {"configurable": {"thread_id": "1"}}
+    reply = cache.wrap(bare.bind_tools([LOOKUP, OTHER_TOOL])).invoke(OPENING, thread)
     result = ToolMessage("Found.", tool_call_id=reply.tool_calls[0]["id"])
-    cache.wrap(bare.bind_tools([OTHER_TOOL, LOOKUP])).invoke([*OPENING, reply, result])
+    cache.wrap(bare.bind_tools([OTHER_TOOL, LOOKUP])).invoke([*OPENING, reply, result], thread)
     sent = fake.requests[-1].raw.decode()
     assert sent.index('"other"') > sent.index('"lookup"', sent.index('"tools"'))
     assert fake.requests[-1].read_tokens >= 5900 - route.slack
