@@ -73,7 +73,8 @@ class Result(NamedTuple):
 def evaluate(plan: Plan, facts: ResponseFacts, snapshot: Snapshot) -> Result:
     """Work out what a response shows, and the changes to the store that follow from it."""
     lookup, usage = plan.lookup, facts.usage
-    tokens, read = (usage.input, usage.billable()[0]) if usage else (max(1, lookup.tokens), 0)
+    tokens = max(1, usage.input if usage else lookup.tokens)
+    read = usage.billable()[0] if usage else 0
     from_others = read_from_others(plan, read, snapshot)
     entries = entries_left(plan, facts.sent_at, usage)
     longest = entries[-1] if entries else None
