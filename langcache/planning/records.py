@@ -8,7 +8,7 @@ from msgspec import Struct
 from langcache.planning.pauses import ConversationTiming
 from langcache.planning.prompt import Cut, Cuts, Place
 from langcache.planning.rules import DAY, HOUR
-from langcache.planning.shadow import MEMORY, Bills, BillsKey, ShadowWrite
+from langcache.planning.shadow import MEMORY, Bills, BillsKey, ShadowWrite, WritePolicy
 from langcache.planning.shards import CacheKeyShards
 from langcache.planning.tables import Table
 
@@ -163,9 +163,11 @@ class RouteState(Struct, frozen=True):
 
 
 ROUTES = Table("route", RouteState, capacity=1024, lifetime=DAY)
-SITES = Table("site", Site, capacity=4_000, lifetime=45 * DAY)
-CONVERSATIONS = Table("conversation", ConversationRecord, capacity=80_000, lifetime=DAY)
-ENTRIES = Table("entry", Entry, capacity=100_000, lifetime=2 * HOUR)
+# These three hold a figure for each write policy, so a release with more must not read them.
+_POLICIES = len(WritePolicy)
+SITES = Table(f"site{_POLICIES}", Site, capacity=4_000, lifetime=45 * DAY)
+CONVERSATIONS = Table(f"conversation{_POLICIES}", ConversationRecord, capacity=80_000, lifetime=DAY)
+ENTRIES = Table(f"entry{_POLICIES}", Entry, capacity=100_000, lifetime=2 * HOUR)
 STOCK = Table("stock", StockEntry, capacity=50_000, lifetime=HOUR)
 CUTS = Table("cuts", tuple[int, ...], capacity=20_000, lifetime=DAY)
 """By the digest of a whole block: how a call that stood alone last sent it."""

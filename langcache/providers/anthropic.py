@@ -348,12 +348,12 @@ class MessagesReply(Reply):
         if block := event.get("content_block"):
             self._see_blocks([block])
             return
-        self._see_message(event["message"] if kind == "message_start" else event)
+        self._see_message(message := event["message"] if kind == "message_start" else event)
         for name, count in event.get("amazon-bedrock-invocationMetrics", {}).items():
             if name in _BEDROCK_METRICS:
                 self._counts.setdefault(_BEDROCK_METRICS[name], count)
         delta = event.get("delta")
-        if (ending := delta or event.get("message") or event).get("stop_reason") == "refusal":
+        if (ending := delta or message).get("stop_reason") == "refusal":
             self._refused_free = (ending.get("stop_details") or {}).get("category") in FREE_REFUSALS
         self.finished |= kind == "message" or bool(delta and delta.get("stop_reason"))
         self.finished &= kind != "error"

@@ -6,7 +6,6 @@ from zlib import crc32
 
 import msgspec
 
-from langcache.planning.shadow import WritePolicy
 from langcache.planning.tables import Table
 from langcache.state.bounded import Held
 
@@ -34,9 +33,8 @@ def decode(table: Table[Any], value: bytes) -> Held | None:
 
 @cache
 def _prefix(table: Table[Any]) -> str:
-    """Fields and write policies are stored by position, so any others need another name."""
-    shape = _fields(table.kind) + "".join(WritePolicy.__members__)
-    return f"{table.name}:{crc32(shape.encode()):08x}:"
+    """Fields are stored by position, so a record with other fields must have another name."""
+    return f"{table.name}:{crc32(_fields(table.kind).encode()):08x}:"
 
 
 def _fields(kind: Any) -> str:

@@ -269,6 +269,10 @@ from langcache.testing import VirtualClock
 
 shared.TIMEOUT_S, shared.TRIES = 10, 1000
 COUNTS, store = Table("counts", int, 10, 10**7), open_store(sys.argv[1], VirtualClock())
+# With nothing stored, a child would offer its own copy, which holds its parent's updates too.
+first = open_store(sys.argv[1], VirtualClock())
+first.commit([COUNTS.put(b"key", 0)])
+first.close()
 
 def count():
     for _ in range(50):

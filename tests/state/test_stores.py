@@ -60,7 +60,7 @@ def bill(workload, url):
 @pytest.mark.parametrize("name", sorted(set(HEALTHY | LEAKING) - {"fan-out", "contract"}))
 def test_workers_learn_as_one_process_does(name, url):
     workload = (HEALTHY | LEAKING)[name]
-    # Only hashes are shared, so it takes a second change to show where a system prompt varies.
+    # A short first question is hashed for no other worker, so the first change goes unnoticed.
     allowed = 0.12 if name == "timestamp" else 0.02
     assert bill(workload, url) == pytest.approx(bill(workload, None), rel=allowed)
 
