@@ -59,7 +59,7 @@ def test_the_file_is_private_and_stays_where_it_was_named(path, fake, patient, m
         settle(cache)
         assert [each.stat().st_mode & 0o777 for each in path.parent.iterdir()] == [0o600] * 3
     [held] = files(path).values()
-    assert b"site:" in held and b"swordfish" not in held and SYSTEM.text[:12].encode() not in held
+    assert b"site" in held and b"swordfish" not in held and SYSTEM.text[:12].encode() not in held
 
 
 def test_an_empty_file_is_adopted(path, store):
@@ -200,7 +200,7 @@ TROUBLES = {
 
 
 def has_learned(path, since):
-    sql = f"SELECT 1 FROM records WHERE name LIKE 'site:%' AND expires >= {since + DAY}"
+    sql = f"SELECT 1 FROM records WHERE name LIKE 'site%' AND expires >= {since + DAY}"
     try:
         return path.exists() and query(path, sql)
     except sqlite3.DatabaseError:

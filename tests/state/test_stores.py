@@ -134,7 +134,7 @@ async def test_calls_go_on_without_redis_and_it_recovers(trouble, server, fake, 
     assert fake.requests[-1].read_tokens == fake.requests[-2].input_tokens
     server.start() if trouble == "down" else server.process.send_signal(signal.SIGCONT)
     server.client.flushall()
-    wait_until(lambda: converse(model, 1) and server.client.keys("langcache:2:site:*"))
+    wait_until(lambda: converse(model, 1) and server.client.keys("langcache:2:site*"))
     [warning] = warnings()
     assert "Redis does not answer" in warning and PASSWORD not in warning
 
