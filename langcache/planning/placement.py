@@ -38,7 +38,8 @@ def place_markers(lookup: CacheLookup, target: Target) -> dict[Place, int]:
     if not (markers := _needed(lookup, target)):
         return markers
     budget, end, previous = rules.max_marks or TRACKED, max(markers), lookup.last_turn_end
-    if rules.writes_unasked and end == prompt.end and prompt.turn:
+    writes_to_end = end == prompt.end and not lookup.context.unwritten_end
+    if rules.writes_unasked and writes_to_end and prompt.turn:
         # The provider's own write takes a slot, and in return it searches the earlier turns.
         budget -= 1
     elif previous and _may_hide_a_write(lookup, markers, previous):

@@ -54,6 +54,12 @@ def test_in_a_tool_loop_the_block_follows_the_results_which_are_cached(fake):
     assert sent.read_tokens == before.read_tokens + before.write_tokens
 
 
+def test_on_gpt_a_worker_reads_the_turn_that_another_has_marked(fake):
+    chat = Chat(fake, "openai:gpt-6.2-sol", workers=2)
+    before, sent = [chat.turn(remembering(c), ["lookup"], calls=True) for c in CITIES * 2][-2:]
+    assert sent.read_tokens == before.read_tokens + before.write_tokens
+
+
 def test_a_site_that_is_known_to_change_moves_from_the_first_turn(fake):
     chat = Chat(fake)
     for city in CITIES[:3]:

@@ -198,6 +198,7 @@ def test_a_refused_marker_is_left_out_from_then_on(route, fake, cache, warnings)
     sent = json.dumps(fake.requests[-1].body)
     [name] = [n for n in ("cache_control", "prompt_cache_breakpoint", "cachePoint") if n in sent]
     fake.fail(Fault(refuses=name))
-    converse(model, 2, [SYSTEM])
+    for _ in range(2):
+        converse(model, 1, [SYSTEM])
     assert [request.status for request in fake.requests[-4:]] == [200, 400, 200, 200]
     assert any(name in warning for warning in warnings())
