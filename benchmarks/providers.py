@@ -52,14 +52,16 @@ def gemini_questions(objects: bool, tokens: int = 40_000, count: int = 20, gap: 
 
 
 def qwen_loop(mode: str, system: int = 6000, steps: int = 20, result: int = 500) -> float:
-    """A tool loop's input, in tokens of plain input."""
+    """The input of 20 tool loops, in tokens of plain input. The first few use the implicit cache."""
     rng, fake = random.Random(0), FakeProvider()
-    history = [SystemMessage(prose(rng, system)), HumanMessage(question(rng))]
+    instructions = SystemMessage(prose(rng, system))
     with LangCache(mode=mode, clock=fake.clock) as cache:
         model = cache.wrap(fake.chat_model(ROUTES["Qwen"])).bind_tools(tool_schemas(rng, 2, 20))
-        for _ in range(steps):
-            model.invoke(history)
-            history += tool_round(rng, result)
+        for _ in range(20):
+            history = [instructions, HumanMessage(question(rng))]
+            for _ in range(steps):
+                model.invoke(history)
+                history += tool_round(rng, result)
     return fake.input_units
 
 
@@ -98,7 +100,7 @@ def main() -> None:
     qwen = [f"{qwen_loop(mode):,.0f} tokens" for mode in ("observe", "optimize")]
     print_table(
         ["Simulated input cost", "Implicit cache", "langcache"],
-        [["Gemini, 20 questions", *gemini], ["Qwen, 20 tool steps", *qwen]],
+        [["Gemini, 20 questions", *gemini], ["Qwen, 20 loops of 20 tool steps", *qwen]],
     )
     rows = []
     for name, spec in ROUTES.items():

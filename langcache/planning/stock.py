@@ -82,7 +82,7 @@ def _read_from_others(lookup: CacheLookup, real: Usage, size: int, from_others: 
     """
     read, context, prompt = real.read or 0, lookup.context, lookup.given
     if context.original_prompt:
-        has_same_past = context.kept_head and not lookup.is_direct
+        has_same_past = context.kept_head and (read > lookup.warm_tokens or not lookup.is_direct)
         return read - max(0, real.input - size) if has_same_past else 0
     if not (from_others or (lookup.others_exist and read > lookup.warm_tokens)):
         return 0
