@@ -200,6 +200,9 @@ def _conversation(
     entry: PlacedEntry | None,
 ) -> ConversationRecord:
     lookup, prompt, previous = plan.lookup, plan.lookup.prompt, plan.lookup.previous
+    # A reply's thinking is bound to any text at the end, which the application did not write there.
+    doomed = facts.dropped_thinking or (facts.thinks and lookup.context.unwritten_end)
+    doomed |= lookup.layout.thinking is Thinking.DOOMED
     record = ConversationRecord(
         id=plan.conversation,
         site=lookup.site.key,
@@ -216,7 +219,7 @@ def _conversation(
         input_tokens=tokens,
         open_tokens=_open_tokens(lookup, tokens, entry) if prompt.open_turn else 0,
         cuts=prompt.cuts,
-        doomed=facts.dropped_thinking or lookup.layout.thinking is Thinking.DOOMED,
+        doomed=doomed,
         tool_set=prompt.tools.set_name,
         given_tool_order=lookup.given.tools.order,
         tool_order=prompt.tools.order,

@@ -90,12 +90,15 @@ class CacheLookup(Struct, frozen=True, kw_only=True):
 
     @property
     def may_hold_stale_thinking(self) -> bool:
-        """Its history has thinking, and is not known to have only grown."""
+        """Its history has thinking, and is not known to have grown only by its own replies."""
         if "thinking" not in self.given.history.first:
             return False
-        previous = self.previous
-        grew = previous is not None and self.same_head and self.kept_blocks >= previous.length
-        return not (previous and grew and self.is_direct and not previous.doomed)
+        previous, reply = self.previous, self.context.latest_reply
+        if previous is None or previous.doomed or not (self.same_head and self.is_direct):
+            return True
+        # Another node may have written the latest reply, to a prompt of its own.
+        is_anothers = bool(reply and reply.id and reply.id != previous.response_id)
+        return is_anothers or self.kept_blocks < previous.length
 
 
 class _Past(NamedTuple):

@@ -60,6 +60,15 @@ def test_on_gpt_a_worker_reads_the_turn_that_another_has_marked(fake):
     assert sent.read_tokens == before.read_tokens + before.write_tokens
 
 
+def test_a_block_that_changes_on_every_turn_costs_one_refusal_in_all(fake):
+    chat = Chat(fake, SONNET)
+    for _ in range(3):
+        chat.start_again()
+        for city in CITIES[:3]:
+            chat.turn(remembering(f"{city} {chat.seed}"))
+    assert len(fake.refusals) == 1
+
+
 def test_a_site_that_is_known_to_change_moves_from_the_first_turn(fake):
     chat = Chat(fake)
     for city in CITIES[:3]:

@@ -369,6 +369,17 @@ def test_a_prompt_that_comes_back_is_sent_as_it_was(claude, fake):
         assert later.read_tokens == request.input_tokens
 
 
+def test_a_node_that_reads_anothers_replies_is_refused_only_once(claude, fake):
+    router = {"metadata": {"langgraph_node": "router"}}
+    for user in range(3):
+        history = []
+        for turn in range(2):
+            history.append(HumanMessage(text(300, f"{user} {turn}")))
+            claude.invoke([SystemMessage(text(2000, "route")), *history], router)
+            history.append(claude.invoke([SYSTEM, *history]))
+    assert len(fake.refusals) == 1
+
+
 def test_the_builder_puts_stable_layers_first(bare, fake, cache):
     documents = [text(1000, "a"), text(1000, "b")]
     for user, found in ("Ann", documents), ("Bo", documents[::-1]):
