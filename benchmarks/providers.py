@@ -52,7 +52,7 @@ def gemini_questions(objects: bool, tokens: int = 40_000, count: int = 20, gap: 
 
 
 def qwen_loop(mode: str, system: int = 6000, steps: int = 20, result: int = 500) -> float:
-    """The input of 20 tool loops, in tokens of plain input. The first few use the implicit cache."""
+    """The input of 20 tool loops, in tokens of plain input. The first few get no marker."""
     rng, fake = random.Random(0), FakeProvider()
     instructions = SystemMessage(prose(rng, system))
     with LangCache(mode=mode, clock=fake.clock) as cache:
