@@ -51,6 +51,16 @@ def as_read(value, key=None):
     return joined[0] if len(joined) == 1 and isinstance(joined[0], str) else joined
 
 
+def without_drop_option(body):
+    """A worker that has been refused sends it wherever it cannot rule out another refusal."""
+    thinking = body.get("thinking") or {}
+    if "block_binding" not in thinking:
+        return body
+    rest = {name: value for name, value in thinking.items() if name != "block_binding"}
+    body = {name: value for name, value in body.items() if name != "thinking"}
+    return body if rest == {"type": "adaptive"} else body | {"thinking": rest}
+
+
 class Deployment:
     """Workers that share nothing, restart, and change their mode."""
 
@@ -114,7 +124,7 @@ def run(seed, models, reference, fake, calls=CALLS):
         assert sorted(sent.tools) == sorted(plain.tools), where
         if not deployment.appends:
             assert len(fake.requests) == count + 1, where
-            assert as_read(sent.body) == as_read(plain.body), where
+            assert as_read(without_drop_option(sent.body)) == as_read(plain.body), where
             withheld = (
                 cache and cache.report().calls[-1:] and cache.report().calls[-1].dropped_thinking
             )
