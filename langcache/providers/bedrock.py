@@ -9,8 +9,9 @@ from typing import ClassVar
 
 from langcache.planning.rules import Rules
 from langcache.providers import openai
-from langcache.providers.anthropic import BEFORE_4_5, FIVE_MINUTES, Anthropic, claude_rules
+from langcache.providers.anthropic import Anthropic
 from langcache.providers.base import Dialect, Endpoint
+from langcache.providers.claude import BEFORE_4_5, FIVE_MINUTES, claude_rules
 
 HOSTS = re.compile(r"(^|\.)bedrock-(runtime|mantle)\b.*\.(amazonaws\.com|api\.aws)$")
 # These refuse a marker as a lack of access, in an error that does not name it.

@@ -5,16 +5,10 @@ from dataclasses import replace
 from typing import ClassVar
 
 from langcache.planning.rules import HOUR, Rules
-from langcache.providers.anthropic import (
-    FIVE_MINUTES,
-    MARKER,
-    MODELS,
-    always_thinks,
-    cache_control,
-    claude_rules,
-)
+from langcache.providers.anthropic import MARKER, cache_control
 from langcache.providers.base import CannotWarmError, Controls, Items, Json, Written, marker_ttl
 from langcache.providers.chat import Chat
+from langcache.providers.claude import FIVE_MINUTES, MODELS, always_thinks, claude_rules
 
 _REASONING = ("thinking", "reasoning", "reasoning_effort")
 

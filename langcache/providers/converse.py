@@ -13,12 +13,6 @@ from langcache.planning.order import in_order
 from langcache.planning.prompt import CHARS_PER_TOKEN, Role
 from langcache.planning.rules import HOUR, TTL_NAMES, TTL_SECONDS, Rules
 from langcache.planning.usage import Usage
-from langcache.providers.anthropic import (
-    FIVE_MINUTES,
-    always_thinks,
-    count_dropped,
-    dropping_thinking,
-)
 from langcache.providers.base import (
     FOREIGN,
     MEDIA_TOKENS,
@@ -39,6 +33,7 @@ from langcache.providers.base import (
 )
 from langcache.providers.bedrock import OnBedrock, bedrock_claude_rules
 from langcache.providers.chat import FEWEST_OUTPUT_TOKENS, UNKNOWN_CACHE
+from langcache.providers.claude import FIVE_MINUTES, always_thinks, count_dropped, dropping_thinking
 
 POINT = "cachePoint"
 NOVA = re.compile(r"nova-(\d-)?(micro|lite|pro|premier)")

@@ -3,9 +3,10 @@
 from typing import ClassVar
 
 from langcache.planning.rules import Rules
-from langcache.providers.anthropic import MODELS, Anthropic
+from langcache.providers.anthropic import Anthropic
 from langcache.providers.base import SELF_HOSTED, Endpoint, Json, without
 from langcache.providers.chat import UNKNOWN_CACHE
+from langcache.providers.claude import MODELS
 
 
 class MessagesServer(Anthropic):

@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 from langcache.planning.prompt import Role
 from langcache.planning.rules import Rules
 from langcache.providers import deepseek, openai
-from langcache.providers.anthropic import FIVE_MINUTES, MARKER
+from langcache.providers.anthropic import MARKER
 from langcache.providers.base import (
     Controls,
     Dialect,
@@ -22,6 +22,7 @@ from langcache.providers.base import (
     marker_ttl,
 )
 from langcache.providers.chat import Chat
+from langcache.providers.claude import FIVE_MINUTES
 from langcache.providers.claude_gateway import ClaudeChat
 from langcache.providers.gemini import GeminiChat
 from langcache.providers.qwen import Qwen

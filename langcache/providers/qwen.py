@@ -12,9 +12,9 @@ from langcache.planning.costs import Rates
 from langcache.planning.prompt import Role
 from langcache.planning.rules import HOUR, Rules
 from langcache.planning.usage import Usage
-from langcache.providers.anthropic import FIVE_MINUTES
 from langcache.providers.base import Edit, Endpoint, Items, Json, Part, Reply
 from langcache.providers.chat import FEWEST_OUTPUT_TOKENS, ChatReply
+from langcache.providers.claude import FIVE_MINUTES
 from langcache.providers.claude_gateway import EphemeralChat
 from langcache.providers.prices import IMPLICIT, qwen_reads, qwen_version
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from xxhash import xxh3_128_digest
 
 from langcache.planning.hashing import encode
-from langcache.providers.anthropic import is_budgeted
 from langcache.providers.base import Json, without
+from langcache.providers.claude import is_budgeted
 
 SKIP_SIGNATURE = "skip_thought_signature_validator"
 """Gemini takes this in place of a function call's signature."""

@@ -8,8 +8,8 @@ from langchain_core.messages import BaseMessage
 from langchain_core.outputs import ChatGeneration
 
 from langcache.providers import dialect_for
-from langcache.providers.anthropic import is_budgeted
 from langcache.providers.base import Endpoint, without
+from langcache.providers.claude import is_budgeted
 from langcache.providers.reply_formats import THINKING
 
 

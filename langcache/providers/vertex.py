@@ -3,8 +3,9 @@
 import re
 from typing import ClassVar
 
-from langcache.providers.anthropic import BEFORE_4_5, Anthropic
+from langcache.providers.anthropic import Anthropic
 from langcache.providers.base import Endpoint
+from langcache.providers.claude import BEFORE_4_5
 from langcache.providers.prices import REGIONAL
 
 

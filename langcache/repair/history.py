@@ -17,9 +17,9 @@ from msgspec.structs import replace
 from langcache.engine.requests import profile_of
 from langcache.engine.stages import ModelCall
 from langcache.planning.context import Settings
-from langcache.providers.anthropic import is_budgeted
 from langcache.providers.base import Json, without
 from langcache.providers.call_ids import CallIds
+from langcache.providers.claude import is_budgeted
 from langcache.providers.copies import copy_of
 from langcache.providers.model_classes import FAMILIES, family_of
 from langcache.providers.signed_thinking import without_thinking_blocks

@@ -7,7 +7,7 @@ from langchain_core.messages import AIMessage, HumanMessage, SystemMessage, Tool
 
 from benchmarks import prefixes, workloads
 from langcache import LangCache, build_prompt
-from langcache.providers import anthropic
+from langcache.providers.claude import always_thinks, claude_rules
 from langcache.testing import Fault, Reply
 from tests.helpers import LOOKUP, SYSTEM, causes, converse, markers, text, tool_round
 
@@ -397,7 +397,7 @@ def test_the_builder_puts_stable_layers_first(bare, fake, cache):
 
 
 @pytest.mark.parametrize(
-    ("model", "binds", "always_thinks"),
+    ("model", "binds", "thinks"),
     [
         ("claude-3-7-sonnet-20250219", False, False),
         ("us.anthropic.claude-sonnet-4-5-20250929-v1:0", False, False),
@@ -410,6 +410,6 @@ def test_the_builder_puts_stable_layers_first(bare, fake, cache):
         ("claude-sonnet-6-4", True, True),
     ],
 )
-def test_which_models_bind_their_thinking(model, binds, always_thinks):
-    assert anthropic.claude_rules(model).binds_thinking == binds
-    assert anthropic.always_thinks(model) == always_thinks
+def test_which_models_bind_their_thinking(model, binds, thinks):
+    assert claude_rules(model).binds_thinking == binds
+    assert always_thinks(model) == thinks
