@@ -3,7 +3,9 @@
 Loading a shared store, looking up what is warm and the estimate of stock all go by these lists.
 """
 
-from langcache.planning.prompt import WHOLE, Place, Prompt
+from itertools import repeat
+
+from langcache.planning.prompt import WHOLE, Place, Prompt, last_markable
 
 TURNS_PROBED = 8
 """About as far back as one of Claude's markers looks, at two or three blocks a turn."""
@@ -38,15 +40,11 @@ def layers(prompt: Prompt, *, first: bool = False, forks: bool = False) -> list[
         ends += [*range(start, last)[:2], *range(start, last)[-1:], last]
     if forks:
         ends.append(start + prompt.seen_before - 1)
-    places = set()
-    for index in ends:
-        while index >= 0 and not prompt.blocks[index].markable:
-            index -= 1
-        places.add((index, WHOLE))
+    places = set(filter(None, map(last_markable, repeat(prompt.blocks), ends)))
     for index, cuts in prompt.cuts.items():
         if index < start or first:
             places.update((index, cut) for cut in cuts[-LAYERS_PROBED:])
-    return sorted(places - {(-1, WHOLE)})
+    return sorted(places)
 
 
 def request_ends(prompt: Prompt, *, is_summary: bool) -> list[Place]:

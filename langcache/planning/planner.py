@@ -59,11 +59,14 @@ class Plan(Struct, frozen=True, kw_only=True):
     """What holds once the request is sent, whatever the answer."""
     reservation: Reservation | None
 
+    def marker_tokens(self, scale: float) -> list[tuple[int, int]]:
+        """List each marker's tokens and TTL, at `scale` real tokens for each estimated one."""
+        prefixes = self.lookup.prompt.prefixes
+        return [(round(prefixes[at].tokens * scale), ttl) for at, ttl in self.markers.items()]
+
     def expected_cost(self, read_tokens: int) -> float:
         """Estimate the cost of the input, if so many tokens are read."""
-        lookup = self.lookup
-        prefixes, scale = lookup.prompt.prefixes, lookup.scale
-        markers = [(round(prefixes[at].tokens * scale), ttl) for at, ttl in self.markers.items()]
+        lookup, markers = self.lookup, self.marker_tokens(self.lookup.scale)
         usage = usage_of(lookup.tokens, read_tokens, markers, lookup.route.rules.min_tokens)
         return self.quote.rates.input_cost(usage)
 

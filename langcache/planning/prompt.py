@@ -218,7 +218,7 @@ class Prompt(Struct, frozen=True, kw_only=True, eq=False):
         given: dict[Place, int] = {}
         for section, first in (tools, 0), (system, len(tools.blocks)), (history, start):
             for index, ttl in section.markers.items():
-                if place := _markable(blocks, first + index):
+                if place := last_markable(blocks, first + index):
                     given[place] = max(ttl, given.get(place, 0))
         prompt = cls(
             tools=tools,
@@ -233,7 +233,7 @@ class Prompt(Struct, frozen=True, kw_only=True, eq=False):
             digest=digest,
             head=digest(tools.set_digest + system.digest),
             end=None,
-            head_end=_markable(blocks, start - 1),
+            head_end=last_markable(blocks, start - 1),
             given_markers=given,
             prefixes=_NO_PREFIXES,
             orders=fields.pop("orders", history.orders),
@@ -251,7 +251,11 @@ class Prompt(Struct, frozen=True, kw_only=True, eq=False):
         blocks, index = self.blocks, length - 1
         while self.open_turn and index >= self.history_start and blocks[index].from_user:
             index -= 1
-        return (index, WHOLE) if index >= 0 and blocks[index].markable else _markable(blocks, index)
+        return (
+            (index, WHOLE)
+            if index >= 0 and blocks[index].markable
+            else last_markable(blocks, index)
+        )
 
     def sections(self) -> tuple[tuple[Role, Section, int], ...]:
         """List each section, with the index of its first block."""
@@ -263,7 +267,7 @@ class Prompt(Struct, frozen=True, kw_only=True, eq=False):
 
     def markable(self, index: int) -> Place | None:
         """Find the end of this block, or of the nearest earlier one that can take a marker."""
-        return _markable(self.blocks, index)
+        return last_markable(self.blocks, index)
 
     def cut(self, index: int, offset: int) -> Cut:
         """Name a line end in a block's text."""
@@ -316,7 +320,8 @@ class Prefixes(dict[Place, Prefix]):
         return prefix
 
 
-def _markable(blocks: list[Block], index: int) -> Place | None:
+def last_markable(blocks: list[Block], index: int) -> Place | None:
+    """Find the end of the last block, up to `index`, that can take a marker."""
     while index >= 0 and not blocks[index].markable:
         index -= 1
     return (index, WHOLE) if index >= 0 else None

@@ -105,9 +105,7 @@ def planned_usage(plan: Plan, tokens: int, from_others: int) -> Usage:
 
     Other workers have written its first `from_others` tokens.
     """
-    lookup, prompt = plan.lookup, plan.lookup.prompt
-    scale = tokens / prompt.tokens
-    markers = [(round(prompt.prefixes[at].tokens * scale), ttl) for at, ttl in plan.markers.items()]
+    lookup, markers = plan.lookup, plan.marker_tokens(tokens / plan.lookup.prompt.tokens)
     read = min(tokens, lookup.seen[plan.warm].tokens) if plan.warm else 0
     read = max(read, min(from_others, markers[-1][0] if markers else 0))
     return usage_of(tokens, read, markers, lookup.route.rules.min_tokens)
