@@ -184,14 +184,9 @@ def _thinking(at: Situation, changed_at: int | None) -> Thinking | None:
         return Thinking.DOOMED if match and _is_doomed(at, match, changed_at) else None
     if not at.route.thinks:
         return _withheld(given)
-    if changed_at is None:
-        return None if given.tools.blocks else _withheld(given)
-    # The application stores no thinking between turns, but may well keep it within a tool loop.
-    # One that drops it only when it edits its prompt would keep this reply's.
-    always_changes = at.site.variant.changed_heads > 0 and not at.site.variant.keeps_thinking
-    in_tool_loop = given.history.blocks[-1].kind == "result"
-    is_safe = always_changes and (in_tool_loop or not given.tools.blocks)
-    return Thinking.RETURNED if is_safe else None
+    # After a change, the history's lack of thinking proves nothing: the application may drop it
+    # only when it edits its prompt, and keep this reply's.
+    return _withheld(given) if changed_at is None and not given.tools.blocks else None
 
 
 def _withheld(given: Prompt) -> Thinking | None:

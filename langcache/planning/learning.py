@@ -175,7 +175,6 @@ def _learn(plan: Plan, credits: list[Credit], read: int, site: Site | None) -> S
         tail_blocks=site.tail_blocks if lost is None else max(0, lost),
         calls_since_turn=0 if prompt.turn > plan.examples else site.calls_since_turn + 1,
         changed_heads=_changed_heads(site.changed_heads, lookup),
-        keeps_thinking=site.keeps_thinking or "thinking" in prompt.history.first,
         divided_at=lookup.now if prompt.cuts and not prompt.turn else site.divided_at,
         surplus=site.surplus,
         latest=lookup.digests,

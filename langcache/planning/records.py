@@ -115,8 +115,6 @@ class Site(Struct, array_like=True, frozen=True):
     """How many calls ago one of its conversations was seen to go on."""
     changed_heads: int = 0
     """How many requests in a row had other tools or another system prompt than the one before."""
-    keeps_thinking: bool = False
-    """Some history of its own has held thinking."""
     divided_at: float = -inf
     """When it last divided a call that stood alone."""
     surplus: float = 0.0

@@ -348,8 +348,9 @@ def test_the_expected_cost_prices_each_marker_at_its_own_ttl(claude, fake, cache
     assert call.expected_input_cost_usd == pytest.approx(call.input_cost_usd, rel=0.01)
 
 
-def test_an_application_that_drops_thinking_when_it_edits_can_go_on_without_us(bare, fake, cache):
-    history = converse(cache.wrap(bare), 2, [SystemMessage(f"{SYSTEM.content}\nStep 0")])
+@pytest.mark.parametrize("quiet", [1, 2])
+def test_an_application_that_drops_thinking_as_it_edits_goes_on_alone(quiet, bare, fake, cache):
+    history = converse(cache.wrap(bare), quiet, [SystemMessage(f"{SYSTEM.content}\nStep 0")])
     for step in 1, 2, 3:
         plain = [AIMessage(each.text) if each.type == "ai" else each for each in history[1:]]
         history = converse(
