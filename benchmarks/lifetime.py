@@ -12,10 +12,10 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from langcache.replay import Conversation, Request, claude_rates, replay
-from langcache.simulation.baselines import fixed_cost
-from langcache.simulation.files import read_recording
-from langcache.simulation.pricing import at_read_price
-from langcache.simulation.worker import planned_cost
+from langcache.replay.baselines import fixed_cost
+from langcache.replay.files import read_recording
+from langcache.replay.pricing import at_read_price
+from langcache.replay.worker import planned_cost
 
 SAMPLE = 120  # conversations in a cold start
 Traffic = Sequence[Conversation]

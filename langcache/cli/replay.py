@@ -11,9 +11,9 @@ import click
 from langcache.cli.inputs import FILE, distinct, explaining_bad_files, progress
 
 if TYPE_CHECKING:
-    from langcache.simulation.costs import Costs
-    from langcache.simulation.files import Recording
-    from langcache.simulation.pricing import Priced
+    from langcache.replay.costs import Costs
+    from langcache.replay.files import Recording
+    from langcache.replay.pricing import Priced
 
 
 @click.command()
@@ -29,8 +29,8 @@ def replay(
     files: Sequence[Path], model: str | None, read_price: float | None, as_json: bool
 ) -> None:
     """Simulate the input bill of call logs or timing traces, with and without keep-alive."""
-    from langcache.simulation import totals
-    from langcache.simulation.costs import costs_of
+    from langcache.replay import totals
+    from langcache.replay.costs import costs_of
 
     if model and read_price is not None:
         raise click.UsageError("Give --model or --read-price, not both.")
@@ -50,7 +50,7 @@ def replay(
 def _read(files: Sequence[Path]) -> "Recording":
     from langcache.ledger.reports.text import skipped
     from langcache.ledger.table import printable
-    from langcache.simulation.files import read_recording
+    from langcache.replay.files import read_recording
 
     with explaining_bad_files():
         recording = read_recording(*distinct(files))
@@ -62,7 +62,7 @@ def _read(files: Sequence[Path]) -> "Recording":
 
 
 def _price(recording: "Recording", model: str | None, read_price: float | None) -> "Priced":
-    from langcache.simulation.pricing import at_list_prices, at_read_price
+    from langcache.replay.pricing import at_list_prices, at_read_price
 
     if read_price is not None:
         return at_read_price(recording.conversations, read_price)

@@ -9,6 +9,7 @@ from langcache.appending.forms import forms_of
 from langcache.diagnosis.advice import UnusedFeatures
 from langcache.diagnosis.causes import diagnose, find_edit, worth_a_warning
 from langcache.diagnosis.misses import Cause, Miss
+from langcache.engine.forecasts import Evaluated
 from langcache.engine.preparation import Preparer
 from langcache.engine.requests import SdkRequest
 from langcache.ledger.booking import new_call, price
@@ -19,7 +20,6 @@ from langcache.planning.planner import Plan
 from langcache.planning.usage import Usage
 from langcache.providers.base import Json, Reply
 from langcache.records.keys import reply_key
-from langcache.simulation.forecasts import Evaluated
 
 
 class Outgoing:

@@ -7,6 +7,7 @@ from urllib.parse import urlsplit
 
 from langcache.clock import Clock
 from langcache.engine.fan_out import FanOut
+from langcache.engine.forecasts import Forecasts
 from langcache.engine.io import IO
 from langcache.engine.keep_alive import KeepAlive
 from langcache.engine.parser import Parser
@@ -18,7 +19,6 @@ from langcache.providers import Stated, dialect_for
 from langcache.providers.base import Dialect, Endpoint, Json
 from langcache.providers.prices import Prices
 from langcache.records.replies import binds_to_our_changes
-from langcache.simulation.forecasts import Forecasts
 from langcache.state.store import Store
 from langcache.warn_once import WarnOnce
 

@@ -10,7 +10,7 @@ from langcache import LangCache
 from langcache.cli.replay import replay
 from langcache.ledger.log import CallLog
 from langcache.ledger.records import Call
-from langcache.simulation import files
+from langcache.replay import files
 from langcache.testing import FakeProvider
 from tests.helpers import converse, text
 

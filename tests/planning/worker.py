@@ -1,5 +1,6 @@
 """Drives the planner on request bodies, with no model and no provider."""
 
+from langcache.engine.forecasts import planned_usage
 from langcache.engine.io import IO, run
 from langcache.engine.parser import Parser
 from langcache.planning.context import CallContext, Origin, Route, Settings
@@ -10,7 +11,6 @@ from langcache.planning.rules import Rules
 from langcache.providers.anthropic import Anthropic
 from langcache.providers.base import Endpoint
 from langcache.replay import claude_rates
-from langcache.simulation.forecasts import planned_usage
 from langcache.state.store import Store
 from langcache.testing import VirtualClock
 

@@ -9,8 +9,8 @@ import pytest
 
 from benchmarks.lifetime import SHAPES, best_timer, conversation, fixed, load, synthetic
 from langcache.replay import Conversation, Request, claude_rates, replay
-from langcache.simulation.baselines import floor_cost
-from langcache.simulation.worker import planned_cost
+from langcache.replay.baselines import floor_cost
+from langcache.replay.worker import planned_cost
 from tests.needs import shared
 
 TRACES = ["claude_code_weka", "claude_code_weka_subagents", "chat_mooncake"]

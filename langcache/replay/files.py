@@ -13,7 +13,7 @@ import msgspec
 from langcache.ledger.records import Call
 from langcache.ledger.reports.files import DAMAGED_GZIP, TOO_LONG, LogError, LogFile, read_lines
 from langcache.ledger.totals import CallTotals
-from langcache.simulation.traffic import Request
+from langcache.replay.traffic import Request
 
 MAX_LINE_BYTES = 64 * 2**20
 """A trace has a whole conversation on each line."""

@@ -7,7 +7,7 @@ from operator import attrgetter
 from xxhash import xxh3_128_digest as digest
 
 from langcache.planning.prompt import Block, Prompt, Section
-from langcache.simulation.traffic import Conversation
+from langcache.replay.traffic import Conversation
 
 ROUNDING = 512
 """Traces round `shared` down to a block of up to so many tokens, which is no change of prompt."""

@@ -9,8 +9,8 @@ from statistics import median_low
 from langcache.planning.costs import Rates
 from langcache.providers.named import dialects_named, unpriced
 from langcache.providers.prices import HOUR, Prices
-from langcache.simulation.files import Recorded
-from langcache.simulation.traffic import Conversation, claude_rates
+from langcache.replay.files import Recorded
+from langcache.replay.traffic import Conversation, claude_rates
 
 ASSUMED_READ = 0.1
 """The read price of most Claude models, as a share of the input price."""

@@ -14,8 +14,8 @@ from langcache.planning.planner import Plan, plan_request
 from langcache.planning.records import ENTRIES, Entry
 from langcache.planning.rules import Rules
 from langcache.planning.usage import Usage
-from langcache.simulation.prompts import prompts
-from langcache.simulation.traffic import Conversation, Request
+from langcache.replay.prompts import prompts
+from langcache.replay.traffic import Conversation, Request
 from langcache.state.store import Store
 
 

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from langcache.simulation.baselines import fixed_cost, floor_cost, separate_heads
-from langcache.simulation.traffic import Conversation
-from langcache.simulation.worker import PolicyCost, planned_cost
+from langcache.replay.baselines import fixed_cost, floor_cost, separate_heads
+from langcache.replay.traffic import Conversation
+from langcache.replay.worker import PolicyCost, planned_cost
 
 PASSES = 2
 """How many times `replay` reports each request as done."""

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from langcache.planning.costs import Rates
 from langcache.planning.lifetime.pings import ping_interval
-from langcache.simulation.traffic import Conversation, Request
+from langcache.replay.traffic import Conversation, Request
 
 Matrix = list[list[float]]
 """A token's least cost from one state to another: uncached, then cached with each TTL."""

@@ -3,10 +3,10 @@
 from typing import NamedTuple
 
 from langcache.ledger.report import report_of
-from langcache.simulation.baselines import fixed_cost, separate_heads
-from langcache.simulation.files import Recording
-from langcache.simulation.pricing import at_list_prices
-from langcache.simulation.totals import Totals
+from langcache.replay.baselines import fixed_cost, separate_heads
+from langcache.replay.files import Recording
+from langcache.replay.pricing import at_list_prices
+from langcache.replay.totals import Totals
 
 TOLERANCE = 0.03
 """How far the simulation may be from a log's own figures: the error allowed to stock's estimate."""
