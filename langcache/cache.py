@@ -33,6 +33,7 @@ from langcache.planning.hashing import digester
 from langcache.planning.rules import TTL_SECONDS
 from langcache.planning.tables import TEXTS
 from langcache.providers.prices import Overrides, Prices
+from langcache.records.keys import Secret, checked_secrets, is_weak
 from langcache.state.urls import open_store
 from langcache.warn_once import WarnOnce
 
@@ -43,6 +44,10 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 Ttl = Literal["auto", "5m", "30m", "1h", "12h", "24h"]
+WEAK_SECRET = (
+    "The secret is short or predictable, so a client that holds a reply could find it by trial. "
+    "Make one with secrets.token_hex(32)."
+)
 
 
 class LangCache:
@@ -65,6 +70,7 @@ class LangCache:
         divide: Allow a text block to be sent as two, divided at a line end.
         reorder: Allow tools and past calls' arguments to be sent in the order last used.
         secret: Keys every hash that leaves the process, and seals records. Workers must share it.
+            With a list, the first is used, and the others still open their summaries.
         dialects: How to talk to a gateway, by its host or base URL.
         gemini_cache_objects: Let Gemini store prefixes, for a fee, where that is expected to pay.
         labels: Keys of a run's metadata to copy into each record.
@@ -91,7 +97,7 @@ class LangCache:
         fan_out_wait: float = 5.0,
         divide: bool = True,
         reorder: bool = True,
-        secret: str | bytes | None = None,
+        secret: Secret | Sequence[Secret] | None = None,
         dialects: providers.Stated | None = None,
         gemini_cache_objects: bool = False,
         labels: Sequence[str] = (),
@@ -116,8 +122,7 @@ class LangCache:
                 "gemini_cache_objects", gemini_cache_objects, (True, False)
             ),
         )
-        if not isinstance(secret, str | bytes | None):
-            raise TypeError(f"secret must be a str or bytes, not {type(secret).__name__}.")
+        secrets = checked_secrets(secret)
         own_clock = SystemClock()
         clock = clock or own_clock
         if not isinstance(clock, Clock):
@@ -126,6 +131,8 @@ class LangCache:
         _check_listener("on_request", on_request, "a dict")
         labels = check_labels(labels)
         notices, price_list = WarnOnce(), Prices(prices)
+        if secrets and is_weak(secrets[0]):
+            notices.warn(WEAK_SECRET, WEAK_SECRET)
         sinks: dict[str, Sink] = {
             "recording metrics": Metrics(),
             "raising an alert": Alerts(on_alert, alerts),
@@ -141,12 +148,12 @@ class LangCache:
             labels=labels,
             dialects=providers.checked(dialects),
             clock=clock,
-            digest=digester(secret),
+            digest=digester(secrets[0] if secrets else None),
             store=open_store(store, clock),
             prices=price_list,
             ledger=Ledger(price_list, sinks, notices, labels),
             notices=notices,
-            secret=secret,
+            secrets=secrets,
             on_request=on_request,
         )
         self._engine.on_close.append(own_clock.close)
@@ -182,6 +189,8 @@ class LangCache:
 
     def wrap(self, target: T, *, compact: Compaction | None = None) -> T:
         """Copy a node function, compiled graph, chain or chat model, with the handler on it."""
+        if isinstance(compact, Compaction) and compact.recall:
+            raise ValueError("recall=True gives the agent a tool, so it needs cache.middleware().")
         wrapped: T = wrap(target, self._handler(compact))
         return wrapped
 
@@ -255,11 +264,14 @@ class LangCache:
 
         return summarizer([self.handler, self._installed], model, instruction)
 
-    def read_summary(self, messages: Sequence[AnyMessage]) -> str | None:
-        """Read the summary that a model would now see. `messages` must have the system prompt."""
-        from langcache.compaction.history import History
+    def read_summary(self, messages: Sequence[AnyMessage], *, model: Any = None) -> str | None:
+        """Read the summary that a model would now see. `messages` must have the system prompt.
 
-        return History([*messages], None, self._engine, object()).record.summary
+        Without `secret`, a process that has not called the conversation's `model` must name it.
+        """
+        from langcache.compaction.stage import read_summary
+
+        return read_summary(self._engine, messages, model)
 
     def prewarm(
         self, model: Any, messages: LanguageModelInput, *, metadata: Mapping[str, Any] | None = None

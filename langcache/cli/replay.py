@@ -39,7 +39,7 @@ def replay(
     recording = _read(files)
     priced = _price(recording, model, read_price)
     requests = sum(len(each.requests) for each in priced.conversations)
-    with progress("Replaying", requests * totals.PASSES) as advance:
+    with progress("Replaying", len(totals.SETTINGS)) as advance:
         result = totals.replay(priced.conversations, advance)
     costs = costs_of(recording, result, repriced=bool(model) or priced.read_price is not None)
     (_print_json if as_json else _print_table)(costs, priced, requests)

@@ -69,7 +69,10 @@ class CompactedCall:
         if pending and not pending.sent:
             context["compacted"] = True
         messages = [*self.history.system, *self.lead, *self.kept]
-        return replace(call, messages=messages, context=replace(call.context, **context))
+        if self.history.record.covers:
+            context |= {"cut_tokens": self._cut_tokens(), "window": self.window}
+        changed = replace(call.context, has_compaction=True, **context)
+        return replace(call, messages=messages, context=changed)
 
     def preview(self) -> ModelCall:
         """Build the call as it would be sent. Filler stands for a summary that is due."""
@@ -151,7 +154,7 @@ class CompactedCall:
         latest.quote = known or latest.quote
         if warm or known is None or (first_call and count is None):
             return False  # another process may well have just sent it
-        return policy.is_mostly_cold(known, self.sizes.head)
+        return policy.is_mostly_cold(known.tokens, known.warm_tokens, self.sizes.head)
 
     def cut(self, keep: float) -> CutPoint:
         """Find the latest cut that leaves so many tokens of history."""
@@ -170,7 +173,8 @@ class CompactedCall:
             ]
             saving -= round((pinned[0] - pinned[1]) * sizes.scale)
         after = sizes.tokens - (saving if position else 0)
-        effect = policy.CutEstimate(sizes.tokens, after, sizes.head, summary, sizes.steps())
+        earlier = sizes.earlier_prompts()
+        effect = policy.CutEstimate(sizes.tokens, after, sizes.head, summary, earlier)
         return CutPoint(position, effect, task)
 
     def why_it_cannot_fit(self) -> str:
@@ -189,6 +193,11 @@ class CompactedCall:
                 f"about {sizes.between(largest, largest + 1):,} tokens."
             )
         return text + " Shorten it, or use a model with a larger window."
+
+    def _cut_tokens(self) -> int:
+        record = self.history.record
+        left = total(self.lead) + total(self.kept[: record.covers - record.dropped])
+        return round((total(self.history.messages[: record.covers]) - left) * self.latest.scale)
 
     @cached_property
     def _head(self) -> float:

@@ -193,11 +193,11 @@ class Compactor:
         if not (after and after.priced and self._settings.early and after.tokens >= band.early):
             return None
         cut = compacted.cut(band.keep).estimate
-        if not (self._summary_reads_cache() and policy.worth_a_cut(band, cut, band.early)):
+        costs = policy.lapse(band, cut, after.rates, after.ttl)
+        if not (costs and self._summary_reads_cache()):
             return None
         background = Compactor(compacted, self._next.blocking())
-        costs, size = policy.lapse(cut, after.rates, after.ttl), footprint(compacted.call.messages)
-        return Offer(costs, size, background._summarize_in_pause)
+        return Offer(costs, footprint(compacted.call.messages), background._summarize_in_pause)
 
     def _summarize_in_pause(self, avoided_usd: float) -> list[Call]:
         """Write a summary, whose record waits in this process for the next call."""

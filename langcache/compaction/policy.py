@@ -1,8 +1,11 @@
 """When to compact, by expected cost. All sizes are in the provider's tokens."""
 
 import re
+from bisect import bisect
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from itertools import pairwise
+from math import ceil
+from typing import Literal, NamedTuple
 
 from langcache.planning.context import Quote
 from langcache.planning.costs import Rates
@@ -16,10 +19,17 @@ KEEP_SHARE = 0.15
 """Of the lowest threshold, by default."""
 KEEP_AT_MOST = 0.8
 """Of the lowest threshold. With more, nearly every call would compact."""
+AUTO_KEEP = 20_000
+"""With `early="auto"`, by default. Cost alone would keep almost nothing."""
+REREAD_SHARE, REREAD_MOST, REREAD_CALLS = 0.25, 10_000, 3
+"""After a cut, an agent reads this share of it again, up to so many tokens in so many calls.
+After 41 recorded compactions of Claude Code, prompts grew by an extra 9,600 tokens on average."""
 SUMMARY_SHARE = 0.9
 """Of the window: what a summary request may take, which leaves room for its reply."""
 SUMMARY_TOKENS = 1000
 """Assumed, until a conversation has had one."""
+STEPS_RECALLED = 8
+"""The latest calls whose growth predicts the next one's."""
 DENSEST = 3
 """Tokens for each estimated one, at worst, as in digits or base64."""
 SMALLEST_WINDOW = 4096
@@ -46,6 +56,8 @@ class Band(NamedTuple):
     early: int
     trigger: int
     keep: int
+    auto: bool = False
+    """The user has named no size, so each cut must also pay for what the agent reads again."""
 
 
 class CutEstimate(NamedTuple):
@@ -57,21 +69,43 @@ class CutEstimate(NamedTuple):
     """Tools and instructions, which a compaction leaves in the cache."""
     summary: int
     """Its expected length, or 0 where none is written."""
-    steps: Sequence[int]
-    """By how much the prompt grew at each of its latest calls."""
+    earlier: Sequence[int]
+    """The sizes of the conversation's earlier prompts, since the last cut."""
 
     @property
     def saving(self) -> int:
         return self.tokens - self.tokens_after
 
+    @property
+    def carried(self) -> int:
+        """By how much the earlier prompts exceeded `tokens_after`, in all."""
+        larger = self.earlier[bisect(self.earlier, self.tokens_after) :]
+        return sum(larger) - len(larger) * self.tokens_after
 
-def band_for(window: int | None, trigger: int | None, early: int | None, keep: int | None) -> Band:
+    @property
+    def reread(self) -> int:
+        """How much of what was cut the agent is expected to read again."""
+        return min(round(self.saving * REREAD_SHARE), REREAD_MOST)
+
+    @property
+    def rereading_reads(self) -> int:
+        """The tokens that its extra calls for that read from the cache."""
+        return ceil(REREAD_CALLS * self.reread / REREAD_MOST) * (self.tokens_after + self.reread)
+
+
+def band_for(
+    window: int | None, trigger: int | None, early: int | Literal["auto"] | None, keep: int | None
+) -> Band:
     """Complete the user's thresholds with defaults for a model of this context window."""
-    trigger = trigger or max(
+    limit = trigger or max(
         round((window or ASSUMED_WINDOW) * TRIGGER_SHARE), round((keep or 0) / KEEP_AT_MOST)
     )
-    early = min(early or trigger, trigger)
-    return Band(early, trigger, round(early * KEEP_SHARE) if keep is None else keep)
+    if early == "auto":
+        # A small window must leave room to grow between two cuts.
+        keep = min(AUTO_KEEP, trigger or limit // 2) if keep is None else keep
+        return Band(min(keep + AUTO_KEEP, limit), limit, keep, auto=True)
+    early = min(early or limit, limit)
+    return Band(early, limit, round(early * KEEP_SHARE) if keep is None else keep)
 
 
 def is_surely_below(band: Band, counted: int, estimated_since: float) -> bool:
@@ -84,9 +118,9 @@ def is_within_a_step(band: Band, tokens: int) -> bool:
     return 2 * tokens >= band.trigger
 
 
-def is_mostly_cold(quote: Quote, head: int) -> bool:
+def is_mostly_cold(tokens: int, warm: int, head: int) -> bool:
     """Whether the cache holds less than half of the history."""
-    return quote.warm_tokens < (head + quote.tokens) / 2
+    return warm < (head + tokens) / 2
 
 
 def first_summary_tokens(replaced: int) -> int:
@@ -168,28 +202,40 @@ def reason_to_compact_early(
         return None
     if any(cut.tokens_after < tier * TIER_MARGIN < cut.tokens for tier in tiers):
         return "the prompt would cross into a dearer price tier"
+    costs = _costs(band, cut, rates, ttl)
     if cold:
-        return "the cache is cold anyway"
+        pays = not band.auto or costs.cold_summary <= _cost_of_keeping(cut, rates, ttl)
+        return "the cache is cold anyway" if pays else None
     # A cycle's mean cost is lowest where the reads that it has piled up equal one compaction.
-    step = max(1.0, sum(cut.steps) / max(1, len(cut.steps)))
-    piled_up = cut.saving * rates.read * (cut.saving / step) / 2
-    costs = lapse(cut, rates, ttl)
-    if piled_up >= costs.warm_summary + costs.rewrite:
-        return "the saving in reads pays for it"
-    return None
+    pays = cut.carried * rates.read >= costs.warm_summary + costs.rewrite
+    return "the saving in reads pays for it" if pays else None
 
 
 def is_last_use(band: Band, cut: CutEstimate, rates: Rates, ttl: int) -> bool:
     """Whether the next call is so likely to compact that writing this one's history is waste."""
-    if not cut.steps or not worth_a_cut(band, cut, band.trigger):
+    steps = [new - old for old, new in pairwise([*cut.earlier[-STEPS_RECALLED:], cut.tokens])]
+    if not steps or not worth_a_cut(band, cut, band.trigger):
         return False
-    staying = sum(cut.tokens + step < band.trigger for step in cut.steps)
-    return rates.write_gain((staying + 0.5) / (len(cut.steps) + 1), ttl) < 0
+    staying = sum(cut.tokens + step < band.trigger for step in steps)
+    return rates.write_gain((staying + 0.5) / (len(steps) + 1), ttl) < 0
 
 
-def lapse(cut: CutEstimate, rates: Rates, ttl: int) -> Lapse:
+def lapse(band: Band, cut: CutEstimate, rates: Rates, ttl: int) -> Lapse | None:
+    """Price a cut in a pause, against what a late return would cost. `None` if it is too small."""
+    if not worth_a_cut(band, cut, band.early):
+        return None
+    costs = _costs(band, cut, rates, ttl)
+    if band.auto:  # a late return need not compact at all
+        return costs._replace(
+            cold_summary=min(costs.cold_summary, _cost_of_keeping(cut, rates, ttl))
+        )
+    return costs
+
+
+def _costs(band: Band, cut: CutEstimate, rates: Rates, ttl: int) -> Lapse:
     """Price a cut: its summary with the cache warm and cold, and the rewrite that follows."""
     rewrite = rates.miss_cost(max(0, cut.tokens_after - cut.head), ttl)
+    rewrite += _rereading(cut, rates, ttl) * band.auto
     if not cut.summary:
         return Lapse(0.0, 0.0, rewrite)
     replaced = cut.head + cut.saving + cut.summary
@@ -198,6 +244,15 @@ def lapse(cut: CutEstimate, rates: Rates, ttl: int) -> Lapse:
         summary_cost(rates, replaced, 0, cut.summary),
         rewrite,
     )
+
+
+def _rereading(cut: CutEstimate, rates: Rates, ttl: int) -> float:
+    return cut.reread * rates.write(ttl) + cut.rereading_reads * rates.read
+
+
+def _cost_of_keeping(cut: CutEstimate, rates: Rates, ttl: int) -> float:
+    """What a cold history costs uncut, beyond a cut's: it is written, and then read as before."""
+    return cut.saving * rates.write(ttl) + cut.carried * rates.read - _rereading(cut, rates, ttl)
 
 
 def summary_cost(rates: Rates, tokens: int, read: int, length: int) -> float:

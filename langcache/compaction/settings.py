@@ -3,7 +3,7 @@
 from dataclasses import KW_ONLY, dataclass, field
 from typing import TYPE_CHECKING, Literal, get_args
 
-from langcache.compaction.policy import KEEP_AT_MOST
+from langcache.compaction.policy import AUTO_KEEP, KEEP_AT_MOST
 
 if TYPE_CHECKING:
     from langchain_core.language_models import BaseChatModel
@@ -26,9 +26,11 @@ class Compaction:
         trigger: Compact when the whole prompt reaches this many tokens. By default, three
             quarters of the model's context window.
         keep: At least this many tokens of the newest history stay word for word. By default,
-            15% of the lowest threshold.
+            15% of the lowest threshold, or 20,000 with `early="auto"`.
         strategy: What becomes of the rest: "summarize", "clear_tool_results" or "trim".
-        early: From this size on, compact before `trigger` where that costs less.
+        early: From this size on, compact before `trigger` where that costs less. With "auto",
+            compact at any size where that is expected to pay.
+        recall: Give the agent a tool that searches what was left out. It needs the middleware.
         instruction: What to ask for when summarizing.
         model: Writes every summary, in place of the conversation's own model.
         cold_model: Writes a summary when that costs less, as it may once the cache has lapsed.
@@ -38,7 +40,8 @@ class Compaction:
     keep: int | None = None
     strategy: Strategy = "summarize"
     _: KW_ONLY
-    early: int | None = None
+    early: int | Literal["auto"] | None = None
+    recall: bool = False
     instruction: str = INSTRUCTION
     model: "BaseChatModel | str | None" = None
     cold_model: "BaseChatModel | str | None" = None
@@ -49,6 +52,8 @@ class Compaction:
         if self.strategy not in get_args(Strategy):
             valid = ", ".join(map(repr, get_args(Strategy)))
             raise ValueError(f"strategy must be one of {valid}, not {self.strategy!r}.")
+        if not isinstance(self.recall, bool):
+            raise ValueError(f"recall must be True or False, not {self.recall!r}.")
         self._check_sizes()
         check_instruction(self.instruction)
         models = [name for name in ("model", "cold_model") if getattr(self, name) is not None]
@@ -60,18 +65,19 @@ class Compaction:
             object.__setattr__(self, "writer", chat_model(name, getattr(self, name)))
 
     def _check_sizes(self) -> None:
-        for name, least in ("trigger", 1), ("early", 1), ("keep", 0):
-            value = getattr(self, name)
+        early = None if self.early == "auto" else self.early
+        sizes = ("trigger", self.trigger, 1), ("early", early, 1), ("keep", self.keep, 0)
+        for name, value, least in sizes:
             if value is not None and (type(value) is not int or value < least):
-                raise ValueError(
-                    f"{name} must be a whole number of tokens, {least} or more, not {value!r}."
-                )
-        if self.early and self.trigger and self.early > self.trigger:
-            raise ValueError(f"early ({self.early:,}) must not exceed trigger ({self.trigger:,}).")
-        name, lowest = ("early", self.early) if self.early else ("trigger", self.trigger)
-        if lowest and self.keep and self.keep > lowest * KEEP_AT_MOST:
+                wanted = '"auto" or ' * (name == "early") + "a whole number of tokens"
+                raise ValueError(f"{name} must be {wanted}, {least} or more, not {value!r}.")
+        if early and self.trigger and early > self.trigger:
+            raise ValueError(f"early ({early:,}) must not exceed trigger ({self.trigger:,}).")
+        name, lowest = ("early", early) if early else ("trigger", self.trigger)
+        keep = AUTO_KEEP if self.keep is None and self.early == "auto" else self.keep
+        if lowest and keep and keep > lowest * KEEP_AT_MOST:
             raise ValueError(
-                f"keep ({self.keep:,}) is too close to {name} ({lowest:,}), so nearly every call "
+                f"keep ({keep:,}) is too close to {name} ({lowest:,}), so nearly every call "
                 f"would compact. It can be at most {int(lowest * KEEP_AT_MOST):,}."
             )
 

@@ -3,7 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Sequence
 from functools import cached_property
-from itertools import accumulate, pairwise
+from itertools import accumulate
 
 from langchain_core.messages import BaseMessage
 
@@ -12,8 +12,6 @@ from langcache.planning.prompt import CHARS_PER_TOKEN
 from langcache.providers.message_tokens import estimate, total
 from langcache.records.replies import REPLIES
 
-STEPS_RECALLED = 8
-"""The latest calls whose growth predicts the next one's."""
 SCALE_PRIOR = 500
 """Tokens. What a provider adds to a short prompt says nothing of how it counts text."""
 
@@ -80,11 +78,10 @@ class Sizes:
         results = [m for m in self._kept[:end] if m.type in RESULTS and is_clearable(m)]
         return round((total(results) - len(results) * len(CLEARED) / CHARS_PER_TOKEN) * self.scale)
 
-    def steps(self) -> list[int]:
-        """By how much the prompt grew at each of its latest calls."""
-        replies = [index for index, message in enumerate(self._kept) if message.type in REPLIES]
-        bounds = [*replies[-STEPS_RECALLED:], len(self._kept)]
-        return [self.between(start, end) for start, end in pairwise(bounds)]
+    def earlier_prompts(self) -> list[int]:
+        """Estimate the prompt that each of the kept replies answered."""
+        replies = (index for index, message in enumerate(self._kept) if message.type in REPLIES)
+        return [self.head + self.lead + self.between(0, index) for index in replies]
 
 
 def is_result(message: BaseMessage) -> bool:

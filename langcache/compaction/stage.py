@@ -1,10 +1,14 @@
 """The stage of a model call that compacts its history."""
 
+from collections.abc import Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from langchain_core.messages import BaseMessage
 
 from langcache.compaction.call import CompactedCall
 from langcache.compaction.compactor import Compactor
+from langcache.compaction.history import History
 from langcache.compaction.settings import Compaction
 from langcache.engine.engine import Engine
 from langcache.engine.stages import ModelCall, Next, Response
@@ -51,6 +55,11 @@ class CompactionStage(NamedTuple):
                 compactor.conclude(response)
         except Exception as fault:
             self.engine.notices.fault("recording a compaction", fault)
+
+
+def read_summary(engine: Engine, messages: Sequence[BaseMessage], model: Any) -> str | None:
+    """Open the summary that applies to these messages."""
+    return History([*messages], None, engine, object()).record.summary
 
 
 def is_conversation(call: ModelCall) -> bool:

@@ -18,7 +18,9 @@ from langcache.planning.prompt import Digest
 from langcache.providers import Stated, dialect_for
 from langcache.providers.base import Dialect, Endpoint, Json
 from langcache.providers.prices import Prices
+from langcache.records.keys import PUBLIC, Secret
 from langcache.records.replies import binds_to_our_changes
+from langcache.records.summary_keys import SummaryKeys
 from langcache.state.store import Store
 from langcache.warn_once import WarnOnce
 
@@ -43,7 +45,7 @@ class Engine:
         prices: Prices,
         ledger: Ledger,
         notices: WarnOnce,
-        secret: str | bytes | None = None,
+        secrets: Sequence[bytes] = (),
         on_request: Callable[[Json], object] | None = None,
     ) -> None:
         self.settings, self.labels = settings, labels
@@ -52,7 +54,8 @@ class Engine:
         self.prices, self.ledger, self.notices = prices, ledger, notices
         self.blocking, self.asynchronous = IO(clock, True), IO(clock, False)
         self.parser = Parser(digest)
-        self.secret, self.on_request = secret, on_request
+        self.secrets, self.on_request = secrets, on_request
+        self.summary_keys = SummaryKeys(secrets)
         self.fan_out = FanOut(settings.fan_out_wait, store, notices)
         self.forecasts = Forecasts(settings, prices, store)
         self.keep_alive = None
@@ -87,6 +90,14 @@ class Engine:
         )
         self._routes[known_as] = dialect, route
         return dialect, route
+
+    async def key_material(self, account: str, io: IO) -> Secret | None:
+        """Find what workers share and clients lack: `secret`, the API key or the store's key."""
+        if self.secrets:
+            return self.secrets[0]
+        if account and not account.startswith(PUBLIC):
+            return account
+        return await io.call(self.store.shared_secret, self.store.ashared_secret)
 
     def must_repair(self, messages: Sequence[Any]) -> bool:
         """Whether a refusal of this history's thinking could be our doing, in whatever mode."""

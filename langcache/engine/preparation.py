@@ -55,8 +55,7 @@ class Preparer(NamedTuple):
     async def _appended(self, given: Prepared) -> Prepared:
         engine, store, io = self.engine, self.engine.store, self.io
         body, prompt, context, _ = given
-        material = engine.secret or self.account
-        key = reply_key(material or await io.call(store.shared_secret, store.ashared_secret))
+        key = reply_key(await engine.key_material(self.account, io))
         appender = Appender(self.dialect, self.route, body, prompt, context, key)
         if store.shared:
             await io.call(store.load, store.aload, appender.keys())

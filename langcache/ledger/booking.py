@@ -18,6 +18,7 @@ DELEGATED = "run by the provider for"
 def new_call(context: CallContext, provider: str, model: str, now: float) -> Call:
     """Open the record of a request, with what is known before it is sent."""
     origin = context.origin
+    unit, held_out, share = origin.trial or (None, None, None)
     return Call(
         at=now,
         kind=context.kind,
@@ -29,6 +30,9 @@ def new_call(context: CallContext, provider: str, model: str, now: float) -> Cal
         source=origin.source,
         run_id=origin.run_id,
         mode=context.mode,
+        held_out=held_out,
+        trial_unit=unit,
+        holdout=share,
         labels=dict(origin.labels),
         reason=context.reason,
         switched_from=context.switched_from,

@@ -25,7 +25,17 @@ class Call(Struct, kw_only=True):
     """The file and line of the application that made the call."""
     run_id: str | None = None
     """LangChain's id of the model's run."""
+    request_id: str | None = None
+    """The provider's own id of the request."""
     mode: str | None = None
+    held_out: bool | None = None
+    """Whether a holdout sent it as stock caching would. `None` if it is outside any trial."""
+    trial_unit: str | None = None
+    """A hash that stands for its conversation in a trial, and is the same on every worker."""
+    holdout: float | None = None
+    """The share of conversations that its trial holds out."""
+    features: tuple[str, ...] = ()
+    """Which of "append_only", "keep_alive" and "compaction" were on."""
     labels: dict[str, str] = {}
     """The run's metadata, for the keys that `LangCache(labels=...)` names."""
     site: str | None = None
@@ -38,6 +48,8 @@ class Call(Struct, kw_only=True):
     """All of the prompt: plain, read and written."""
     read_tokens: int | None = None
     write_tokens: int | None = None
+    write_tokens_by_ttl: dict[int, int] = {}
+    """`write_tokens`, by the lifetime in seconds at which they were billed."""
     output_tokens: int | None = None
     shared_tokens: int | None = None
     """How much of the prompt repeats the start of the conversation's previous one."""
@@ -64,6 +76,10 @@ class Call(Struct, kw_only=True):
     """The estimate made before sending."""
     expected_miss_usd: float | None = None
     """The extra cost had the call been cold."""
+    no_estimate: str | None = None
+    """Why the estimates of other policies' costs are left out."""
+    estimated: bool = False
+    """The provider's counts never came, so the input's size and cost are estimates."""
     assumed: bool = False
     """The host is unknown, so its model's maker's rules and list prices stand in."""
     incomplete: str | None = None

@@ -29,6 +29,14 @@ class Settings(Struct, frozen=True, kw_only=True):
     repair: bool = True
 
 
+class TrialGroup(NamedTuple):
+    """Where a holdout has put a conversation."""
+
+    unit: str
+    held_out: bool
+    share: float
+
+
 class Origin(NamedTuple):
     """Where in the application a call comes from."""
 
@@ -44,6 +52,7 @@ class Origin(NamedTuple):
     """The application's file and line."""
     run_id: str | None = None
     labels: tuple[tuple[str, str], ...] = ()
+    trial: TrialGroup | None = None
     observers: tuple[Callable[..., object], ...] = ()
     """Each takes the call's records, for its trace or for another `LangCache`."""
 
@@ -94,6 +103,12 @@ class CallContext(Struct, frozen=True, kw_only=True):
     """The history is about to be dropped, so writing it is waste."""
     compacted: bool = False
     """The history has just been compacted."""
+    has_compaction: bool = False
+    """Compaction is on for this call."""
+    cut_tokens: int = 0
+    """An estimate of how much longer the prompt was as the application wrote it."""
+    window: int | None = None
+    """With `cut_tokens`: the most tokens that the model takes, if that is known."""
     in_fallback: bool = False
     """The history may hold another provider's replies."""
     repaired: tuple[str, ...] = ()

@@ -36,10 +36,9 @@ def fingerprints(items: Sequence[object]) -> list[int]:
         return list(map(xxh3_64_intdigest, map(encode, items)))
 
 
-def digester(secret: str | bytes | None) -> Digest:
+def digester(secret: bytes | None) -> Digest:
     """Make the hash function for all that may leave the process, keyed if there is a secret."""
-    key = secret.encode() if isinstance(secret, str) else secret
-    fresh = blake2b(key=blake2b(key).digest() if key else b"", digest_size=16).copy
+    fresh = blake2b(key=blake2b(secret).digest() if secret else b"", digest_size=16).copy
 
     def digest(data: bytes) -> bytes:
         state = fresh()

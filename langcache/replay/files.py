@@ -73,6 +73,7 @@ class _Trace(msgspec.Struct):
     requests: list[_TracedRequest]
     model: str | None = None
     start: Seconds | None = None
+    static_tokens: Tokens = 0
 
 
 _Logged = dict[tuple[object, str, str], Recorded]
@@ -137,18 +138,19 @@ def _read_trace(lines: Iterable[bytes]) -> Iterator[Recorded]:
                 raise ValueError(f"Line {number}: `t` goes backwards at `$.requests[{index}]`.")
         if trace.requests:
             start = clock if trace.start is None else trace.start
-            requests = list(_requests(trace.requests, start))
+            requests = list(_requests(trace.requests, start, trace.static_tokens))
             clock = requests[-1].at
             yield Recorded(requests, trace.model)
 
 
-def _requests(traced: list[_TracedRequest], start: float) -> Iterator[Request]:
+def _requests(traced: list[_TracedRequest], start: float, head: int) -> Iterator[Request]:
     stops_recorded = any(each.stop for each in traced)
     for each in traced:
         tool = each.tool or ("tool" if each.stop == "tool_use" else None)
         if each.stop is None and stops_recorded:  # cut off, so not the end of a turn
             tool = tool or "interrupted"
-        yield Request(start + each.t, each.input, each.shared, tool, each.duration or 0.0)
+        at, duration = start + each.t, each.duration or 0.0
+        yield Request(at, each.input, each.shared, tool, duration, None, min(head, each.input))
 
 
 def _add_calls(calls: Iterable[Call], recording: Recording, logged: _Logged) -> None:

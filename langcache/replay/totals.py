@@ -7,8 +7,13 @@ from langcache.replay.baselines import fixed_cost, floor_cost, separate_heads
 from langcache.replay.traffic import Conversation
 from langcache.replay.worker import PolicyCost, planned_cost
 
-PASSES = 2
-"""How many times `replay` reports each request as done."""
+SETTINGS = {
+    "langcache": (False, False),
+    "keep_alive": (True, False),
+    "compaction": (False, True),
+    "keep_alive_and_compaction": (True, True),
+}
+"""The runs of the planner, and whether each has keep-alive and compaction."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,19 +26,24 @@ class Totals:
     langcache: PolicyCost
     keep_alive: PolicyCost
     floor: float
+    """The least that these prompts could cost, with no compaction."""
+    compaction: PolicyCost
+    keep_alive_and_compaction: PolicyCost
 
 
 def replay(
     conversations: Sequence[Conversation],
-    advance: Callable[[int], object] = lambda requests: None,
+    advance: Callable[[int], object] = lambda runs: None,
 ) -> Totals:
-    """Simulate the traffic. `advance` is told how many more requests are done."""
+    """Simulate the traffic. `advance` is told how many more of `SETTINGS` are done."""
     uncached = short = long = floor = 0.0
     for each in separate_heads(conversations):
         uncached += each.rates.input * sum(request.tokens for request in each.requests)
         short += fixed_cost(each, each.ttls[0])
         long += fixed_cost(each, each.ttls[-1])
         floor += floor_cost(each)
-    default = planned_cost(conversations, keep_alive=False, advance=advance)
-    pinged = planned_cost(conversations, keep_alive=True, advance=advance)
-    return Totals(uncached, short, long, default, pinged, floor)
+    planned = {}
+    for name, (keep_alive, compaction) in SETTINGS.items():
+        planned[name] = planned_cost(conversations, keep_alive=keep_alive, compaction=compaction)
+        advance(1)
+    return Totals(uncached, short, long, floor=floor, **planned)

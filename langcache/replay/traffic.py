@@ -23,6 +23,7 @@ class Request(Struct, frozen=True, gc=False):
     head: str | None = None
     """Names the tools and system prompt, where other conversations may begin with the same."""
     head_tokens: int = 0
+    """Their size, which no compaction reduces."""
     pingable: bool = True
     """False where the provider would refuse to take it again with no output."""
 
@@ -56,5 +57,5 @@ class Conversation(Struct, frozen=True):
 
 
 def claude_rates(read: float) -> Rates:
-    """Claude's write prices and the given read price, in plain input tokens."""
-    return Rates(input=1.0, read=read, writes={300: 1.25, 3600: 2.0})
+    """Give Claude's write and output prices and this read price, in plain input tokens."""
+    return Rates(input=1.0, read=read, output=5.0, writes={300: 1.25, 3600: 2.0})

@@ -1,20 +1,29 @@
 """Sends recorded traffic through the planner of live calls, and bills what it decides."""
 
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from heapq import heapify, heappop, heapreplace
 
+from msgspec.structs import replace
 from xxhash import xxh3_128_digest
 
 from langcache.clock import SystemClock, Timer
+from langcache.planning.cache_model import usage_of
 from langcache.planning.context import CallContext, Origin, Route, Settings
 from langcache.planning.evaluation import ResponseFacts, evaluate
-from langcache.planning.lifetime.pings import Pause, begin_pause, end_pause, plan_ping
+from langcache.planning.lifetime.pings import (
+    Pause,
+    begin_pause,
+    end_pause,
+    plan_ping,
+)
 from langcache.planning.planner import Plan, plan_request
 from langcache.planning.records import ENTRIES, Entry
 from langcache.planning.rules import Rules
+from langcache.planning.tables import TEXTS
 from langcache.planning.usage import Usage
-from langcache.replay.prompts import prompts
+from langcache.replay.cuts import Cuts
+from langcache.replay.prompts import Prompts
 from langcache.replay.traffic import Conversation, Request
 from langcache.state.store import Store
 
@@ -31,34 +40,49 @@ class PolicyCost:
     wasted_pings: float = 0.0
     """Pings in pauses that ended in no read."""
     pings: int = 0
+    summaries: float = 0.0
+    """Their input and output, and the calls in which the agent reads text again."""
+    tokens: int = 0
+    """Of all the conversations' own prompts."""
 
     @property
     def total(self) -> float:
-        return self.reads + self.new_tokens + self.expired + self.useful_pings + self.wasted_pings
+        pings = self.useful_pings + self.wasted_pings
+        return self.reads + self.new_tokens + self.expired + pings + self.summaries
+
+    @classmethod
+    def sum(cls, parts: "Sequence[PolicyCost]") -> "PolicyCost":
+        """Add up several costs."""
+        return cls(*(sum(getattr(each, name) for each in parts) for name in cls.__slots__))
 
 
 def planned_cost(
-    conversations: Sequence[Conversation],
-    *,
-    keep_alive: bool,
-    advance: Callable[[int], object] = lambda requests: None,
+    conversations: Sequence[Conversation], *, keep_alive: bool, compaction: bool = False
 ) -> PolicyCost:
-    """Start with nothing learned. `advance` is told how many more requests are done."""
-    simulation = _Simulation(keep_alive)
-    queue = [
-        (each.requests[0].at, index, simulation.converse(each, index.to_bytes(8)))
+    """Price traffic on a worker that starts with nothing learned."""
+    return PolicyCost.sum(planned_costs(conversations, keep_alive, compaction))
+
+
+def planned_costs(
+    conversations: Sequence[Conversation], keep_alive: bool, compaction: bool
+) -> list[PolicyCost]:
+    """Price each conversation of that traffic."""
+    clock, heads = _Clock(), dict[bytes, float]()
+    store, settings = Store(clock), Settings(keep_alive=keep_alive, divide=False, reorder=False)
+    replays = [
+        _Replay(each, index.to_bytes(8), settings, store, heads, Cuts(each) if compaction else None)
         for index, each in enumerate(conversations)
         if each.requests
     ]
+    queue = [(each.start, index, each.run()) for index, each in enumerate(replays)]
     heapify(queue)
     while queue:
-        simulation.clock.time, index, steps = queue[0]
+        clock.time, index, steps = queue[0]
         if (due := next(steps, None)) is None:
             heappop(queue)
-            advance(len(conversations[index].requests))
         else:
             heapreplace(queue, (due, index, steps))
-    return simulation.bill
+    return [each.bill for each in replays]
 
 
 class _Clock(SystemClock):
@@ -73,88 +97,125 @@ class _Clock(SystemClock):
         return Timer(callback)
 
 
-class _Simulation:
-    """One worker and a provider's cache. Its generators yield each time that they wait for."""
+class _Replay:
+    """One conversation, and its entry in the cache. Its generators yield the times to wait for."""
 
-    def __init__(self, keep_alive: bool) -> None:
-        self.clock, self.bill = _Clock(), PolicyCost()
-        self._settings = Settings(keep_alive=keep_alive, divide=False, reorder=False)
-        self._store = Store(self.clock)
-        self._heads: dict[bytes, float] = {}
-        """When the entry of each head expires."""
+    def __init__(
+        self,
+        conversation: Conversation,
+        name: bytes,
+        settings: Settings,
+        store: Store,
+        heads: dict[bytes, float],
+        cuts: Cuts | None,
+    ) -> None:
+        """`heads` says when the entry of each shared head expires."""
+        self.bill, self.start = PolicyCost(), conversation.requests[0].at
+        self._conversation, self._name, self._rates = conversation, name, conversation.rates
+        self._settings, self._store, self._heads, self._cuts = settings, store, heads, cuts
+        self._entry: Entry | None = None
+        self._pinged = 0.0
+        """The cost of the pings in the present pause."""
 
-    def converse(self, conversation: Conversation, name: bytes) -> Iterator[float]:
-        store, bill, rates = self._store, self.bill, conversation.rates
-        rules = Rules(
-            ttls=conversation.ttls, min_tokens=0, usual_rates=rates, max_marks=4, lookback=20
-        )
-        key = xxh3_128_digest(conversation.route.encode())
-        route = Route(key=key, rules=rules, prices=lambda tokens, now: rates)
-        context = CallContext(origin=Origin(thread=name.hex(), path=conversation.site))
-        entry: Entry | None = None
-        shared = cached = 0
-        steps = zip(conversation.steps(), prompts(conversation, name), strict=True)
-        for (request, gap, reused), prompt in steps:
-            yield request.at
-            plan = plan_request(prompt, context, route, self._settings, store, request.at, name)
-            store.commit(plan.updates)
-            if plan.timing and (previous := plan.lookup.previous):
-                store.commit(end_pause(previous, plan.timing.gap, plan.shared_tokens))
-            usage = self._answer(plan, request, shared, cached)
-            yield (replied := request.at + min(request.duration, gap))
-            result = evaluate(
-                plan, ResponseFacts(request.at, replied, usage, True, request.tool), store
-            )
-            store.commit(result.updates)
-            entry, spent = result.entry.entry if result.entry else None, 0.0
-            pings = plan.keep_alive and conversation.pingable and request.pingable
-            if pings and result.conversation and result.entry:
-                pause = begin_pause(result.conversation, result.entry, rates)
-                entry, spent = yield from self._ping(pause, replied, request.at + gap)
-            alive = entry is not None and request.at + gap <= entry.expires
-            shared, cached = reused, min(reused, entry.tokens) if entry and alive else 0
-            if cached:
-                bill.useful_pings += spent
-            else:
-                bill.wasted_pings += spent
+    def run(self) -> Iterator[float]:
+        """Send each request."""
+        conversation, cuts = self._conversation, self._cuts
+        prompts, route = Prompts(conversation, self._name), _route(conversation)
+        shared = 0
+        for recorded, gap, reused in conversation.steps():
+            yield recorded.at
+            request, cached = self._arrive(replace(recorded, shared=shared))
+            yield from self._send(self._plan(request, prompts, route), request, cached, gap)
+            shared = reused
+            if cuts:
+                cuts.answered(request)
+        self.bill.wasted_pings += self._pinged
 
-    def _answer(self, plan: Plan, request: Request, shared: int, cached: int) -> Usage:
-        """Bill a request whose conversation has `cached` of its `shared` tokens in the cache."""
-        prompt, rates, bill = plan.lookup.prompt, plan.quote.rates, self.bill
-        markers = [
-            (min(request.tokens, prompt.prefixes[p].tokens), ttl) for p, ttl in plan.markers.items()
-        ]
+    def _arrive(self, recorded: Request) -> tuple[Request, int]:
+        """End the pause. Returns the request after any cut, and how much of it is cached."""
+        cuts, entry, bill = self._cuts, self._entry, self.bill
+        request = cuts.view(recorded) if cuts else recorded
+        cached = min(request.shared, entry.tokens) if entry and request.at <= entry.expires else 0
+        bill.useful_pings += self._pinged if cached else 0.0
+        bill.wasted_pings += 0.0 if cached else self._pinged
+        self._pinged, ttl = 0.0, entry.ttl if entry else self._conversation.ttls[0]
+        if cuts and (cut := cuts.due(request, ttl, cached)):
+            bill.summaries += cuts.make(cut, cached)
+            request = cuts.view(recorded)
+        bill.tokens += request.tokens
+        return request, min(cached, request.shared)
+
+    def _plan(self, request: Request, prompts: Prompts, route: Route) -> Plan:
+        store, origin = self._store, Origin(thread=self._name.hex(), path=self._conversation.site)
+        context = CallContext(origin=origin, compacted=bool(self._cuts and self._cuts.is_new))
+        prompt = prompts.make(request)
+        plan = plan_request(prompt, context, route, self._settings, store, request.at, self._name)
+        store.commit(plan.updates)
+        if plan.timing and (previous := plan.lookup.previous):
+            store.commit(end_pause(previous, plan.timing.gap, plan.shared_tokens))
+        return plan
+
+    def _send(self, plan: Plan, request: Request, cached: int, gap: float) -> Iterator[float]:
+        usage = self._answer(plan, request, cached)
+        yield (replied := request.at + min(request.duration, gap))
+        facts = ResponseFacts(request.at, replied, usage, True, request.tool)
+        result = evaluate(plan, facts, self._store)
+        self._store.commit(result.updates)
+        self._entry = result.entry.entry if result.entry else None
+        pings = plan.keep_alive and self._conversation.pingable and request.pingable
+        if pings and result.conversation and result.entry:
+            pause = begin_pause(result.conversation, result.entry, self._rates)
+            yield from self._keep_alive(pause, request, replied, request.at + gap)
+
+    def _answer(self, plan: Plan, request: Request, cached: int) -> Usage:
+        prompt = plan.lookup.prompt
+        markers = [(min(request.tokens, tokens), ttl) for tokens, ttl in plan.marker_tokens(1)]
         if markers and prompt.history_start:
             head = prompt.prefixes[place := prompt.markable(0) or max(plan.markers)].key
             if self._heads.get(head, -1) >= request.at:
                 cached = max(cached, prompt.head_tokens)
             if place in plan.markers:
                 self._heads[head] = request.at + plan.markers[place]
-        read = end = min(cached, markers[-1][0]) if markers else 0
-        bill.reads += read * rates.read
-        parts = [(tokens, rates.write(ttl)) for tokens, ttl in markers]
-        for tokens, price in [*parts, (request.tokens, rates.input)]:
-            again = max(0, min(tokens, shared) - end)
-            bill.expired += again * price
-            bill.new_tokens += max(0, tokens - end - again) * price
-            end = max(end, tokens)
+        read = min(cached, markers[-1][0]) if markers else 0
+        self._charge(request, read, markers)
         # A read that no marker explains would tell the planner that other workers exist.
-        read = min(read, plan.lookup.warm_tokens)
-        return Usage(request.tokens, read=read, written=markers[-1][0] - read if markers else 0)
+        return usage_of(request.tokens, min(read, plan.lookup.warm_tokens), markers, 0)
 
-    def _ping(
-        self, pause: Pause, replied: float, until: float
-    ) -> Generator[float, None, tuple[Entry, float]]:
-        """Returns the entry as the pings leave it, and their cost."""
-        spent = 0.0
+    def _charge(self, request: Request, read: int, markers: list[tuple[int, int]]) -> None:
+        def cost(tokens: int) -> float:
+            within = [(min(tokens, end), ttl) for end, ttl in markers]
+            return self._rates.input_cost(usage_of(tokens, read, within, 0))
+
+        reads, repeated = read * self._rates.read, cost(max(read, request.shared))
+        self.bill.reads += reads
+        self.bill.expired += repeated - reads
+        self.bill.new_tokens += cost(request.tokens) - repeated
+
+    def _keep_alive(
+        self, pause: Pause, request: Request, replied: float, until: float
+    ) -> Iterator[float]:
+        cuts = self._cuts
         while (now := max(replied, pause.due)) <= until:
             yield now
-            action, pause, _, updates = plan_ping(pause, self._store, now)
+            cut, offer = cuts.offer(request, pause.entry.ttl) if cuts else (None, None)
+            action, pause, _, updates = plan_ping(pause, self._store, now, offer)
             if action == "ping":
-                pause, spent = pause.pinged(now, pause.ping_cost), spent + pause.ping_cost
+                pause, self._pinged = (
+                    pause.pinged(now, pause.ping_cost),
+                    self._pinged + pause.ping_cost,
+                )
                 updates.append(ENTRIES.put(pause.key, pause.entry, pause.entry.lifetime))
                 self.bill.pings += 1
             self._store.commit(updates)
-            if action == "lapse":
-                break
-        return pause.entry, spent
+            self._entry = pause.entry
+            if action == "compact" and cuts and cut:
+                is_used = until - now < TEXTS.lifetime
+                self.bill.summaries += cuts.make_in_pause(cut, pause.entry.tokens, is_used=is_used)
+            if action in ("compact", "lapse"):
+                return
+
+
+def _route(conversation: Conversation) -> Route:
+    rates, key = conversation.rates, xxh3_128_digest(conversation.route.encode())
+    rules = Rules(ttls=conversation.ttls, min_tokens=0, usual_rates=rates, max_marks=4, lookback=20)
+    return Route(key=key, rules=rules, prices=lambda tokens, now: rates)

@@ -12,15 +12,17 @@ from pydantic import SecretStr
 from langcache.hooks.guard import guard_listener
 from langcache.hooks.sdk_patches.active import feed
 from langcache.providers.base import CannotWarmError, Json
+from langcache.records.keys import PUBLIC
 
 PING_TIMEOUT_S = 60.0
 """A ping that hangs must not hold its thread for the SDKs' default of ten minutes."""
 _KEYS = (
     *("anthropic_api_key", "openai_api_key", "google_api_key", "openrouter_api_key", "api_key"),
-    *("bedrock_api_key", "aws_access_key_id"),
+    *("bedrock_api_key", "aws_secret_access_key"),
 )
 _KEY_HEADERS = ("authorization", "x-api-key", "api-key")
-_CLIENT_KEYS = ("api_key", "auth_token", "aws_access_key", "aws_profile", "project_id")
+_CLIENT_KEYS = ("api_key", "auth_token", "aws_secret_key")
+_CLIENT_NAMES = ("aws_profile", "project_id")
 _CLIENTS = ("root_client", "root_async_client", "client", "async_client")
 _ADDRESS = ("url", "base", "endpoint", "region", "region_name", "project", "location")
 
@@ -46,13 +48,16 @@ def feed_json(text: bytes | str) -> None:
 def account_of(model: Any) -> str:
     """Find the credential that a model sends: its client's, or else its own.
 
-    One that a function supplies or refreshes may rotate, and says nothing of the account.
+    One that a function supplies or refreshes may rotate, and says nothing of the account. What
+    names the account in its place is no secret, and starts with `PUBLIC`.
     """
-    fields, client = vars(model), client_of(model)
+    fields, client, name = vars(model), client_of(model), None
     own = next(filter(None, map(fields.get, _KEYS)), None)
     if signer := getattr(client, "_request_signer", None):  # botocore, where a look may refresh
         held = getattr(signer._credentials, "__dict__", {})
-        key = fields.get("bedrock_api_key") or held.get("access_key") or held.get("_account_id")
+        lasting = not held.get("token") and held.get("secret_key")  # a session's is one worker's
+        key = fields.get("bedrock_api_key") or lasting
+        name = held.get("access_key") or held.get("_account_id")
     elif configuration := getattr(client, "sdk_configuration", None):  # openrouter
         key = getattr(configuration.security, "api_key", None)
     elif callable(own) or getattr(client, "_api_key_provider", None):
@@ -62,9 +67,13 @@ def account_of(model: Any) -> str:
         given = [value for name, value in headers.items() if name.lower() in _KEY_HEADERS]
         keys = map(getattr, repeat(client), _CLIENT_KEYS, repeat(None))
         key = next(filter(None, chain(given, keys)), None)
+        name = next(filter(None, map(getattr, repeat(client), _CLIENT_NAMES, repeat(None))), None)
     key = key or own
     key = key.get_secret_value() if isinstance(key, SecretStr) else key
-    return key if isinstance(key, str) else fields.get("credentials_profile_name") or ""
+    if key and isinstance(key, str):
+        return key
+    name = name or fields.get("credentials_profile_name")
+    return f"{PUBLIC}{name}" if name else ""
 
 
 def client_of(model: Any) -> Any:
