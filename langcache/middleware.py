@@ -8,6 +8,8 @@ from typing import Any
 from langchain.agents.middleware import AgentMiddleware
 from langgraph.graph import StateGraph
 
+from langcache.compaction.recall import recall_tool
+from langcache.compaction.stage import CompactionStage
 from langcache.fallback.model import Backups, Model
 from langcache.hooks.graphs import with_handlers
 from langcache.hooks.guard import guard_before, guard_listener
@@ -30,6 +32,10 @@ class LangCacheMiddleware(AgentMiddleware[Any, Any, Any]):
         self._routed = guard_before(lambda request: request, self._with_backups)
         _attach_when_compiled()
         self._handler, self._backups = handler, Backups(handler.plain, fallback)
+        self._models: list[Any] = []
+        stages = (each for each in handler.stages if isinstance(each, CompactionStage))
+        if any(each.settings.recall for each in stages):
+            self.tools = [recall_tool(handler.engine, self._models)]
 
     def wrap_model_call(self, request: Any, handler: Callable[[Any], Any]) -> Any:
         return self._model(handler, self._routed(request))

@@ -8,13 +8,14 @@ from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import BaseMessage
 from msgspec.structs import replace
 
-from langcache.compaction import policy, view
-from langcache.compaction.errors import subject_of_refusal
-from langcache.compaction.history import ENTRY_BYTES, History
+from langcache.compaction import policy, view, workers
+from langcache.compaction.errors import limit_met, subject_of_refusal
+from langcache.compaction.history import ENTRY_BYTES, History, Scope
 from langcache.compaction.settings import Compaction
 from langcache.compaction.sizes import Sizes, is_result, scale_of
 from langcache.compaction.summary import Summary
 from langcache.engine.engine import Engine
+from langcache.engine.io import IO
 from langcache.engine.requests import profile_of
 from langcache.engine.stages import ModelCall, Next
 from langcache.planning.context import Quote
@@ -22,7 +23,11 @@ from langcache.planning.hashing import encode
 from langcache.planning.prompt import CHARS_PER_TOKEN
 from langcache.providers.message_tokens import estimate, total
 from langcache.providers.signed_thinking import requires_thinking
+from langcache.records.summary_keys import SummaryKey
 from langcache.repair.history import chains_responses, unchained
+
+SEVERAL_WORKERS, WORKERS_WEIGHT = 1.25, 0.2
+"""The mean from which there is clearly more than one, and a new turn's weight in that mean."""
 
 
 @dataclass
@@ -33,6 +38,8 @@ class LatestCall:
     quote: Quote | None = None
     largest: int = 0
     """The most tokens that the model has taken."""
+    workers: float = 1.0
+    """A running mean of how many workers share a conversation whose replies carry no record."""
 
 
 class CutPoint(NamedTuple):
@@ -47,19 +54,22 @@ class CutPoint(NamedTuple):
 class CompactedCall:
     """A model call, with the compaction that applies to its history so far."""
 
-    def __init__(self, settings: Compaction, engine: Engine, call: ModelCall) -> None:
+    def __init__(
+        self, settings: Compaction, engine: Engine, call: ModelCall, key: SummaryKey
+    ) -> None:
+        call = replace(call, context=replace(call.context, has_compaction=True))
         self.settings, self.engine, self.call = settings, engine, call
         origin, texts = call.context.origin, engine.store.texts
         self.model_name = _name_of(call)
         self.window = window_of(call.model)
         self.band = policy.band_for(self.window, settings.trigger, settings.early, settings.keep)
-        self.scope = origin.tenant, origin.thread, settings.strategy, settings.instruction
-        key = "latest", origin.tenant, origin.path, self.model_name
-        if (latest := texts.get(key)) is None:
-            texts.put(key, latest := LatestCall(), ENTRY_BYTES)
+        self.scope = Scope(origin.tenant, origin.thread, settings.strategy, settings.instruction)
+        site = "latest", origin.tenant, origin.path, self.model_name
+        if (latest := texts.get(site)) is None:
+            texts.put(site, latest := LatestCall(), ENTRY_BYTES)
         self.latest: LatestCall = latest
         signer = None if requires_thinking(call.model, call.arguments) else self.model_name
-        self.history = History(call.messages, signer, engine, self.scope)
+        self.history = History(call.messages, signer, engine, key, self.scope)
         self._sizes: Sizes | None = None
         self.refresh()
 
@@ -71,12 +81,47 @@ class CompactedCall:
         messages = [*self.history.system, *self.lead, *self.kept]
         if self.history.record.covers:
             context |= {"cut_tokens": self._cut_tokens(), "window": self.window}
-        changed = replace(call.context, has_compaction=True, **context)
-        return replace(call, messages=messages, context=changed)
+        return replace(call, messages=messages, context=replace(call.context, **context))
+
+    @property
+    def saves_money(self) -> bool:
+        """Whether it may be compacted before it overflows."""
+        context = self.call.context
+        return context.mode == "optimize" and not (
+            context.origin.trial and context.origin.trial.held_out
+        )
+
+    async def follow_other_workers(self, io: IO) -> None:
+        """Where replies have lost their records, ask the store, or else count the workers."""
+        history, latest = self.history, self.latest
+        if not history.lost_metadata:
+            return
+        if not self.engine.store.shared:
+            if turns := workers.turns_since_served(self.engine, history):
+                latest.workers += (turns - latest.workers) * WORKERS_WEIGHT
+        elif history.pending or not policy.is_surely_below(self.band, 0, self.sizes.estimate):
+            await self.adopt_shared(io)
+
+    async def adopt_shared(self, io: IO) -> bool:
+        """Take up a compaction that another worker has put in the store, if there is one."""
+        if adopted := await workers.adopt_shared(self.engine, self.history, io):
+            self.refresh()
+        return adopted
+
+    def is_wasted_on_other_workers(self, cut: policy.CutEstimate) -> bool:
+        """Whether to put off a cut that each worker would have to make, and cache, by itself."""
+        count, known = self.latest.workers, self.latest.quote
+        if count < SEVERAL_WORKERS or not self.history.lost_metadata or known is None:
+            return False
+        if cut.tokens >= policy.band_for(self.window, None, None, None).trigger:
+            return False
+        # Each worker writes a summary, and then the turns that the others have added.
+        cost = 2 * count * known.rates.miss_cost(cut.tokens, known.ttl)
+        return cut.carried * known.rates.read < cost
 
     def preview(self) -> ModelCall:
         """Build the call as it would be sent. Filler stands for a summary that is due."""
-        due = self.call.context.mode == "optimize" and self.sizes.tokens >= self.band.trigger
+        due = self.saves_money and self.sizes.tokens >= self.band.trigger
         cut = self.cut(self.band.keep) if due else None
         if not (cut and policy.worth_a_cut(self.band, cut.estimate, self.band.trigger)):
             return self.to_send()
@@ -109,14 +154,31 @@ class CompactedCall:
         """Compact further, by these changes to the record."""
         self.latest.scale = self.sizes.scale
         self.history.change(**changes)
+        workers.share(self.engine, self.history)
         self.refresh()
 
-    def add_summary(self, summary: Summary, dropped: int, **changes: Any) -> None:
-        """Put a summary in place of the first `dropped` messages and any earlier summary."""
-        saw_system = summary.saw_system or self.history.record.saw_system
+    def add_summary(self, summary: Summary, position: int, shown: int, **changes: Any) -> None:
+        """Put a summary of `shown` kept messages in place of those before `position`."""
+        record = self.history.record
         self.change(
-            dropped=dropped, summary=summary.text, saw_system=saw_system, task=None, **changes
+            dropped=record.dropped + position,
+            summary=summary.text,
+            saw=max(record.saw, record.dropped + shown),
+            saw_system=summary.saw_system or record.saw_system,
+            task=None,
+            **changes,
         )
+
+    def shorten_results(self, room: float) -> bool:
+        """Shorten long tool results to fit `room` tokens, if the agent can recall them."""
+        record = self.history.record
+        if not (self.settings.recall and (found := self.sizes.shortening(room))):
+            return False
+        limit, end = found[0], record.dropped + found[1]
+        if record.shortened > record.dropped:
+            limit, end = min(limit, record.limit), max(end, record.shortened)
+        self.change(shortened=end, limit=limit)
+        return True
 
     def calibrate(self, tokens: int) -> None:
         """Take in the provider's count of the prompt."""
@@ -162,7 +224,7 @@ class CompactedCall:
         position = sizes.cut(keep)
         saving = sizes.between(0, position)
         if self.settings.strategy == "clear_tool_results":
-            saving = sizes.clearable(position)
+            saving = sizes.clearable(position, view.placeholder_for(recall=self.settings.recall))
         elif self.settings.strategy == "summarize":
             summary = sizes.lead if record.summary else policy.first_summary_tokens(saving)
             saving += sizes.lead - summary
@@ -177,8 +239,13 @@ class CompactedCall:
         effect = policy.CutEstimate(sizes.tokens, after, sizes.head, summary, earlier)
         return CutPoint(position, effect, task)
 
-    def why_it_cannot_fit(self) -> str:
+    def why_it_cannot_fit(self, error: Exception) -> str:
         """Word the error for a prompt that stays too long, naming its largest message."""
+        if limit := limit_met(error):
+            return (
+                f"The request exceeds the provider's limit on {limit}, even with only its latest "
+                "messages. Send less in one message, or in one step of tool calls."
+            )
         sizes, kept = self.sizes, self.kept
         largest = max(range(len(kept)), key=lambda i: sizes.between(i, i + 1), default=None)
         text = (
@@ -192,6 +259,8 @@ class CompactedCall:
                 f" The largest message is messages[{index}], a {type(kept[largest]).__name__} of "
                 f"about {sizes.between(largest, largest + 1):,} tokens."
             )
+            if kept[largest].type in view.RESULTS and not self.settings.recall:
+                text += " With Compaction(recall=True), such a result is shortened instead."
         return text + " Shorten it, or use a model with a larger window."
 
     def _cut_tokens(self) -> int:
@@ -207,8 +276,8 @@ class CompactedCall:
     def refresh(self) -> None:
         """Follow a change of the history's record."""
         history, record = self.history, self.history.record
-        self.lead = view.lead(history.messages, record)
-        self.kept = view.kept(history.messages, record)
+        self.lead = view.lead(history.messages, record, recall=self.settings.recall)
+        self.kept = view.kept(history.messages, record, recall=self.settings.recall)
         self.count = history.prompt_count()
         self._sizes = None
         if chains_responses(self.call.model):

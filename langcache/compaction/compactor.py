@@ -7,9 +7,15 @@ import msgspec
 
 from langcache.compaction import policy
 from langcache.compaction.call import CompactedCall, CutPoint
-from langcache.compaction.errors import CompactionError, describe, overflowed, subject_of_refusal
+from langcache.compaction.errors import (
+    CompactionError,
+    describe,
+    overflowed,
+    subject_of_refusal,
+)
 from langcache.compaction.history import ENTRY_BYTES, footprint
 from langcache.compaction.record import PromptCount, digest
+from langcache.compaction.sizes import ends_in_open_call
 from langcache.compaction.summarizing import summarize
 from langcache.compaction.summary import SummaryClient
 from langcache.engine.io import run
@@ -21,6 +27,12 @@ from langcache.records.stamps import COMPACTION, PROMPT
 
 SUMMARIES, GUESSES = "failed summaries", "refusals that were no overflow"
 """Two kinds of failure, each of which is retried ever less often."""
+RESULTS_SHARE = 0.25
+"""Of the window: what results that overflowed it may keep, so that the agent has room to go on."""
+PUT_OFF = (
+    "Compaction is put off until the context window needs it. Replies come back without their "
+    "response_metadata, so each worker would pay for its own. Give the workers a shared store."
+)
 
 
 class Compactor:
@@ -42,14 +54,16 @@ class Compactor:
     async def compact_if_due(self) -> None:
         """Compact if the policy says to, or else note whether the next call surely will."""
         compacted = self._compacted
-        if self._context.mode != "optimize" or compacted.is_surely_small():
+        if not compacted.saves_money or compacted.is_surely_small():
             return
         band, tokens = compacted.band, compacted.sizes.tokens
         watches = policy.is_within_a_step(band, tokens) and not self._summary_reads_cache()
         if tokens < band.early and not watches:
             return
         cut = compacted.cut(band.keep)
-        if reason := await self._reason_to_compact(cut.estimate):
+        if tokens >= band.early and compacted.is_wasted_on_other_workers(cut.estimate):
+            self._engine.notices.warn(PUT_OFF, PUT_OFF)
+        elif reason := await self._reason_to_compact(cut.estimate):
             await self._try_to_compact(cut, reason)
         elif watches and (known := compacted.latest.quote):
             self._last_use = policy.is_last_use(band, cut.estimate, known.rates, known.ttl)
@@ -74,10 +88,10 @@ class Compactor:
             self._count_failure(GUESSES)
         raise error
 
-    def conclude(self, response: Response) -> None:
+    def conclude(self, response: Response, stamp: dict[str, Any]) -> None:
         """Put the records on the reply, and offer keep-alive a summary for the pause."""
         compacted, keep_alive = self._compacted, self._engine.keep_alive
-        after, history, stamp = response.after, compacted.history, dict[str, Any]()
+        after, history = response.after, compacted.history
         if pending := history.pending:
             stamp[COMPACTION], pending.sent = history.stored_record(), True
             if pending.avoided_usd and keep_alive:
@@ -95,6 +109,7 @@ class Compactor:
                 tokens=tokens,
                 warm_until=until,
                 system=history.system_hash,
+                key=history.seals.key.id,
             )
             stamp[PROMPT] = msgspec.to_builtins(count)
             compacted.calibrate(tokens)
@@ -166,18 +181,28 @@ class Compactor:
             compacted.band, tokens, compacted.window, self._recoveries
         )
         cut = compacted.cut(keep)
-        if self._recoveries >= policy.RECOVERIES or cut.estimate.saving <= 0:
-            raise for_caller(CompactionError(compacted.why_it_cannot_fit())) from error
+        room = min(tokens, compacted.window or tokens) * RESULTS_SHARE
+        no_cut_fits = cut.estimate.saving <= 0 or cut.estimate.tokens_after > (
+            compacted.window or tokens
+        )
         self._recoveries, self._last_use = self._recoveries + 1, False
+        may_try = self._recoveries <= policy.RECOVERIES
+        if may_try and no_cut_fits and compacted.shorten_results(room):
+            self._reason = self._reason or "results shortened because they overflowed the window"
+            return
+        if not may_try or cut.estimate.saving <= 0:
+            raise for_caller(CompactionError(compacted.why_it_cannot_fit(error))) from error
         try:
             await self._compact(cut, "the prompt overflowed the context window")
         except Exception as failure:
+            if overflowed(failure) and compacted.shorten_results(room):
+                return
             why = (
                 f"The prompt of about {tokens:,} tokens does not fit the context window of "
                 f"{compacted.model_name}, and its summary failed: {describe(failure)}. "
                 "The history is unchanged, so the call can be made again."
             )
-            why = compacted.why_it_cannot_fit() if overflowed(failure) else why
+            why = compacted.why_it_cannot_fit(failure) if overflowed(failure) else why
             raise for_caller(CompactionError(why)) from failure
 
     async def _compact(self, cut: CutPoint, reason: str) -> None:
@@ -194,7 +219,7 @@ class Compactor:
             return None
         cut = compacted.cut(band.keep).estimate
         costs = policy.lapse(band, cut, after.rates, after.ttl)
-        if not (costs and self._summary_reads_cache()):
+        if not (costs and self._summary_reads_cache()) or ends_in_open_call(compacted.kept):
             return None
         background = Compactor(compacted, self._next.blocking())
         return Offer(costs, footprint(compacted.call.messages), background._summarize_in_pause)
@@ -204,9 +229,9 @@ class Compactor:
         compacted, history = self._compacted, self._compacted.history
         client = self._client("its cache entry was about to lapse")
         try:
-            dropped = history.record.dropped + compacted.cut(compacted.band.keep).position
+            position = compacted.cut(compacted.band.keep).position
             summary = run(client.write([*compacted.lead, *compacted.kept]))
-            compacted.add_summary(summary, dropped, answered=True)
+            compacted.add_summary(summary, position, len(compacted.kept), answered=True)
             if history.pending:
                 history.pending.avoided_usd = avoided_usd
         except Exception as error:

@@ -1,5 +1,7 @@
 """The errors that compaction raises, and those that it answers."""
 
+import re
+
 from langchain_core.exceptions import ContextOverflowError
 
 from langcache.errors import AllRoutesFailedError, IncompleteStreamError
@@ -22,6 +24,16 @@ def overflowed(error: BaseException) -> bool:
     if isinstance(error, AllRoutesFailedError):
         return error.window is not None
     return classify(error).kind == ErrorKind.OVERFLOW
+
+
+def limit_met(error: Exception) -> str | None:
+    """Name what an overflow has too much of, if that is not tokens."""
+    text = str(error).lower()
+    if "token" in text or "context" in text:
+        return None
+    if re.search("image|media|document|pdf", text):
+        return "images and documents"
+    return "bytes" if status_of(error) == 413 else None
 
 
 def subject_of_refusal(error: Exception) -> str | None:

@@ -22,10 +22,11 @@ class CompactionRecord(msgspec.Struct, frozen=True, kw_only=True):
     Positions count messages from the first that is not a leading system message.
     """
 
-    format: Literal[1, 2]
-    """In 2, a summary is stored encrypted, and without the hash, which is part of its key."""
+    format: Literal[1, 2, 3]
+    """From 2, a summary is stored encrypted, and without the hash, which is part of its key.
+    In 3, that key also needs the one named by `key`, and the summary names its tenant."""
     hash: str = ""
-    """Of the first `covers` messages."""
+    """Of the first `depends_on` messages."""
     dropped: Index = 0
     """Messages before this are left out."""
     summary: str | None = None
@@ -33,18 +34,29 @@ class CompactionRecord(msgspec.Struct, frozen=True, kw_only=True):
     """A user's message that stays although it is among those."""
     cleared: Index = 0
     """Tool results before this give way to a placeholder."""
+    shortened: Index = 0
+    """Tool results before this keep only `limit` characters."""
+    limit: Index = 0
     seen: Index = 0
     """Replies before this were written to a prompt that is no longer sent."""
     unsigned: bool = False
     """So their signed thinking is left out."""
+    saw: Index = 0
+    """The summary may repeat any message before this, even one that is kept."""
     saw_system: bool = False
     """The summary may repeat its system prompt, so it serves under no other."""
+    key: str | None = None
     encrypted_summary: str | None = None
 
     @property
     def covers(self) -> int:
-        """How many messages it changes, and so depends on."""
-        return max(self.dropped, self.cleared)
+        """How many messages it changes."""
+        return max(self.dropped, self.cleared, self.shortened)
+
+    @property
+    def depends_on(self) -> int:
+        """How many messages must stay as they were for it to hold."""
+        return max(self.covers, self.saw)
 
 
 class PromptCount(msgspec.Struct, frozen=True, kw_only=True):
@@ -55,7 +67,8 @@ class PromptCount(msgspec.Struct, frozen=True, kw_only=True):
     tokens: Index
     warm_until: int | None = None
     system: str | None = None
-    """A hash of the system prompt."""
+    """A hash of the system prompt, under the key with the id `key`. Version 0.2 named none."""
+    key: str | None = None
 
 
 UNTOUCHED = CompactionRecord(format=1)

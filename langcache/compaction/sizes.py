@@ -7,13 +7,16 @@ from itertools import accumulate
 
 from langchain_core.messages import BaseMessage
 
-from langcache.compaction.view import CLEARED, QUESTIONS, RESULTS, is_clearable
+from langcache.compaction.view import QUESTIONS, RESULTS, is_clearable
 from langcache.planning.prompt import CHARS_PER_TOKEN
 from langcache.providers.message_tokens import estimate, total
 from langcache.records.replies import REPLIES
 
 SCALE_PRIOR = 500
 """Tokens. What a provider adds to a short prompt says nothing of how it counts text."""
+SHORTEST_RESULT = 1000
+"""Characters. A result that cannot fit keeps at least so many."""
+SERVER_CALLS = frozenset({"server_tool_use", "mcp_tool_use", "server_tool_call"})
 
 
 def scale_of(tokens: float, estimated: float) -> float:
@@ -66,22 +69,71 @@ class Sizes:
                 owed = True
             elif message.type in QUESTIONS and not owed:
                 found.append(index)
-        return found[::-1]
+        inside = inside_server_calls(kept)
+        return [index for index in reversed(found) if index not in inside]
 
     def cut(self, keep: float) -> int:
         """Find the latest boundary that leaves `keep` tokens after it, or else 0."""
         latest = bisect_right(self._before, self._before[-1] - keep / self.scale) - 1
         return max((index for index in self.boundaries() if index <= latest), default=0)
 
-    def clearable(self, end: int) -> int:
+    def clearable(self, end: int, placeholder: str) -> int:
         """Estimate the tokens that clearing the tool results before `end` would save."""
-        results = [m for m in self._kept[:end] if m.type in RESULTS and is_clearable(m)]
-        return round((total(results) - len(results) * len(CLEARED) / CHARS_PER_TOKEN) * self.scale)
+        results = [
+            m for m in self._kept[:end] if m.type in RESULTS and is_clearable(m, placeholder)
+        ]
+        left = len(results) * len(placeholder) / CHARS_PER_TOKEN
+        return round((total(results) - left) * self.scale)
+
+    def shortening(self, room: float) -> tuple[int, int] | None:
+        """Choose how many characters of each tool result stay, so that all fit `room` tokens.
+
+        Also gives the position after the last that is longer. `None` if there is no such result.
+        """
+        lengths = {at: len(m.text) for at, m in enumerate(self._kept) if m.type in RESULTS}
+        tokens = {at: self.between(at, at + 1) for at in lengths}
+        longest = limit = max(lengths.values(), default=0)
+        while limit > SHORTEST_RESULT:
+            limit = max(SHORTEST_RESULT, limit // 2)
+            if sum(tokens[at] * limit / max(limit, lengths[at]) for at in lengths) <= room:
+                break
+        if longest < 2 * SHORTEST_RESULT:
+            return None
+        return limit, max(at for at in lengths if lengths[at] > limit) + 1
 
     def earlier_prompts(self) -> list[int]:
         """Estimate the prompt that each of the kept replies answered."""
         replies = (index for index, message in enumerate(self._kept) if message.type in REPLIES)
         return [self.head + self.lead + self.between(0, index) for index in replies]
+
+
+def inside_server_calls(messages: Sequence[BaseMessage]) -> set[int]:
+    """Find the positions that lie between a server tool's call and its result in a later reply.
+
+    A call of the latest reply that has no result yet is open up to the end, inclusive.
+    """
+    inside: set[int] = set()
+    opened: dict[object, int] = {}
+    latest = -1
+    for index, message in enumerate(messages):
+        if message.type not in REPLIES:
+            continue
+        latest = index
+        for block in () if isinstance(message.content, str) else message.content:
+            if not isinstance(block, dict):
+                continue
+            if block.get("type") in SERVER_CALLS:
+                opened[block.get("id")] = index
+            elif (call := block.get("tool_use_id") or block.get("tool_call_id")) in opened:
+                inside.update(range(opened.pop(call) + 1, index + 1))
+    if latest in opened.values():
+        inside.update(range(latest + 1, len(messages) + 1))
+    return inside
+
+
+def ends_in_open_call(messages: Sequence[BaseMessage]) -> bool:
+    """Whether a server tool's call awaits its result, so that no text may follow these messages."""
+    return len(messages) in inside_server_calls(messages)
 
 
 def is_result(message: BaseMessage) -> bool:

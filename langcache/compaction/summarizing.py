@@ -31,7 +31,7 @@ async def summarize(compacted: CompactedCall, own: SummaryClient, cut: CutPoint)
                 break
         if history.adopt_newer():
             compacted.refresh()
-        else:
+        elif not await compacted.adopt_shared(own.next.io):
             await _summarize(compacted, own, cut)
     finally:
         if texts.get(key) is ours:
@@ -64,7 +64,11 @@ async def _choose_client(
         return other, position
     # The warm entry ends where the previous request did, and can only be read whole.
     warm = own.extends and not await compacted.is_cold(own.next)
-    shown = max(position, history.last_reply - history.record.dropped) if warm else position
+    shown = position
+    # Where kept messages get edited, a summary that saw them would not last.
+    if warm and not history.edited:
+        previous = history.last_reply - history.record.dropped
+        shown = max([position, *(at for at in compacted.sizes.boundaries() if at <= previous)])
     if own.field and not warm:  # the fixed form is worth putting up with only for the cache
         own = own.from_transcript()
     if settings.cold_model and not other.transcript(compacted.first(position)).unread:
@@ -96,5 +100,5 @@ async def _write(compacted: CompactedCall, client: SummaryClient, shown: int, en
                 raise
             room = min(room, fixed + sizes.between(0, shown) / 2)
         else:
-            compacted.add_summary(summary, history.record.dropped + min(shown, position))
+            compacted.add_summary(summary, min(shown, position), shown)
         shown = 0

@@ -11,15 +11,16 @@ from msgspec.structs import replace
 from langcache.compaction.errors import NoSummaryError, is_about_the_request
 from langcache.compaction.history import split
 from langcache.compaction.policy import flaw_in_summary
+from langcache.compaction.sizes import ends_in_open_call
 from langcache.compaction.transcript import QuotedHistory
 from langcache.engine.requests import profile_of
 from langcache.engine.stages import ModelCall, Next
 from langcache.errors import IncompleteStreamError
 from langcache.ledger.records import Call
 from langcache.planning.context import Quote
+from langcache.planning.prompt import CHARS_PER_TOKEN
 from langcache.providers.attachments import Attachment
 from langcache.providers.base import without
-from langcache.providers.message_tokens import total
 from langcache.providers.output_limits import limit_of, with_limit
 from langcache.providers.reply_formats import TextField, allows_text, ending, text_field
 from langcache.warn_once import WarnOnce
@@ -92,8 +93,11 @@ class SummaryClient(NamedTuple):
         A reply that is no summary is followed by a reminder, which still reads the cache, and then
         by a transcript, which does not but offers no tool to call.
         """
+        if self.extends and ends_in_open_call(history):
+            return await self.from_transcript().write(history)
         tries = [(self, False), (self, True), *[(self.from_transcript(), False)] * self.extends]
-        room, replaced = 0, total(history)
+        # A photograph is many tokens, and may leave little to say.
+        room, replaced = 0, sum(map(_text_tokens, history))
         for client, again in tries:
             transcript = None if client.extends else client.transcript(history)
             call = client._request(history, transcript, again=again)
@@ -168,6 +172,10 @@ class SummaryClient(NamedTuple):
         reply = generation.message
         found = (result.llm_output or {}) | (generation.generation_info or {})
         return reply.model_copy(update={"response_metadata": found | reply.response_metadata})
+
+
+def _text_tokens(message: BaseMessage) -> float:
+    return (len(message.text) + len(str(vars(message).get("tool_calls") or ""))) / CHARS_PER_TOKEN
 
 
 def _flaw(reply: BaseMessage, field: TextField | None) -> str | None:

@@ -56,6 +56,13 @@ def test_a_limit_on_images_is_an_overflow(fake, cache, wording, count):
     assert sum(r.raw.count(b"aW1hZ2U=") for r in fake.requests) >= count
 
 
+def test_too_many_images_in_one_message_are_not_reported_as_tokens(fake, cache):
+    model = host(fake, lambda body: body.count(b"aW1hZ2U=") > 5, "Too much media: 6 images > 5")
+
+    with pytest.raises(CompactionError, match="limit on images and documents"):
+        cache.wrap(model, compact=Compaction()).invoke([HumanMessage([IMAGE] * 6)])
+
+
 def test_a_refusal_that_names_another_cause_costs_no_summary(fake, cache):
     model = host(fake, lambda body: b"So?" in body, "The prompt was flagged by our content policy")
 

@@ -3,16 +3,22 @@
 import asyncio
 import json
 from concurrent.futures import ThreadPoolExecutor
+from itertools import cycle
 from pathlib import Path
 from time import sleep
+from types import SimpleNamespace
 
 import pytest
 from langchain.agents import create_agent
 from langchain_anthropic.middleware import AnthropicPromptCachingMiddleware
+from langchain_core.language_models import GenericFakeChatModel
 from langchain_core.messages import AIMessage, HumanMessage, SystemMessage, messages_from_dict
 from langgraph.checkpoint.memory import InMemorySaver
 
 from langcache import Compaction, LangCache
+from langcache.engine.io import IO
+from langcache.hooks.sdk_patches.common import account_of
+from langcache.records.stamps import PROMPT
 from langcache.testing import FakeProvider, Fault
 from tests.compaction.helpers import (
     GIST,
@@ -27,6 +33,7 @@ from tests.compaction.helpers import (
 )
 from tests.helpers import SYSTEM, text
 
+OLD, NEW = "6f1c0b7e52d94a38a1c5", "d83b7a20c4e1965f0b7c"
 ALICE, BOB = (SystemMessage(f"The user is {who}.") for who in ("Alice, account 4411", "Bob"))
 
 
@@ -65,10 +72,10 @@ async def test_no_stream_holds_the_summary_and_another_worker_has_it(fake, cache
 
 
 def test_reading_a_summary_takes_the_system_prompt_the_history_and_the_secret(fake, model):
-    cache = LangCache(clock=fake.clock, secret="s")
+    cache = LangCache(clock=fake.clock, secret=OLD)
     history = chat(cache.wrap(model, compact=SMALL).invoke, 5)
 
-    assert LangCache(secret="s").read_summary(history) == GIST
+    assert LangCache(secret=OLD).read_summary(history) == GIST
     assert LangCache().read_summary(history) is None
     assert cache.read_summary(history[1:]) is cache.read_summary([SYSTEM, *history[3:]]) is None
 
@@ -116,6 +123,117 @@ def test_a_thread_stored_in_format_2_opens(fake):
     stored = json.loads((Path(__file__).parent / "format_2.json").read_text())
 
     assert LangCache().read_summary(messages_from_dict(stored["messages"])) == stored["summary"]
+
+
+def test_a_thread_stored_in_format_2_opens_once_a_secret_is_set(fake):
+    stored = json.loads((Path(__file__).parent / "format_2.json").read_text())
+
+    summary = LangCache(secret=[NEW, OLD]).read_summary(messages_from_dict(stored["messages"]))
+
+    assert summary == stored["summary"]
+
+
+def test_a_thread_stored_in_format_3_opens(fake):
+    stored = json.loads((Path(__file__).parent / "format_3.json").read_text())
+
+    assert LangCache(secret=OLD).read_summary(messages_from_dict(stored)) == GIST
+
+
+def test_without_a_secret_a_summary_takes_the_api_key(fake, cache, model):
+    history = chat(cache.wrap(model, compact=SMALL).invoke, 5)
+    other_account = fake.chat_model("anthropic:claude-sonnet-5", api_key="another")
+
+    assert cache.read_summary(history) == GIST
+    assert LangCache().read_summary(history, model=model.bind_tools([])) == GIST
+    assert LangCache().read_summary(history, model=other_account) is None
+    assert LangCache().read_summary(history) is None
+
+
+def test_no_field_of_a_reply_is_the_same_under_another_key(fake, model):
+    def hashes(secret):
+        history = chat(LangCache(secret=secret).wrap(model, compact=SMALL).invoke, 5)
+        return history[-1].response_metadata[PROMPT]["system"], records(history)[0]["hash"]
+
+    (first, none), (second, _) = hashes(OLD), hashes(NEW)
+
+    assert first != second and not none
+
+
+@pytest.mark.parametrize("store", [None, "sqlite"])
+def test_a_model_with_no_api_key_takes_the_stores_key_or_else_warns(store, tmp_path, caplog):
+    url = store and f"sqlite:///{tmp_path / 'state.db'}"
+    writer = GenericFakeChatModel(messages=cycle([GIST]))
+    with LangCache(store=url) as first, LangCache(store=url) as second:
+        history = chat(first.wrap(writer, compact=SMALL).invoke, 9)
+
+        assert first.read_summary(history) == GIST
+        assert second.read_summary(history) == (store and GIST)
+    assert caplog.text.count("will serve this process alone") == (store is None)
+
+
+def test_a_public_name_of_an_account_is_no_key():
+    client = SimpleNamespace(project_id="my-project")
+
+    assert account_of(SimpleNamespace(client=client)) == "public:my-project"
+    assert asyncio.run(LangCache()._engine.key_material("public:x", IO(None, False))) is None
+
+
+@pytest.mark.parametrize(("second", "written"), [([NEW, OLD], 1), (NEW, 2)])
+def test_a_list_of_secrets_allows_rotation(fake, model, second, written, caplog):
+    history = chat(LangCache(secret=OLD).wrap(model, compact=SMALL).invoke, 5)
+
+    chat(LangCache(secret=second).wrap(model, compact=SMALL).invoke, 1, history)
+
+    assert len(summaries(fake)) == written
+    assert ("a key that this worker lacks" in caplog.text) == (written == 2)
+    assert "start of a history" not in caplog.text
+
+
+@pytest.mark.parametrize("secret", ["", b"", " ", [], [OLD, ""]])
+def test_an_empty_secret_is_refused(secret):
+    with pytest.raises(ValueError, match="secret is empty"):
+        LangCache(secret=secret)
+
+
+@pytest.mark.parametrize("secret", ["a", "x" * 40, "the same on every worker", OLD, [OLD, "a"]])
+def test_a_weak_secret_gets_a_warning(secret, caplog):
+    LangCache(secret=secret)
+
+    assert ("short or predictable" in caplog.text) == (OLD not in secret)
+
+
+@pytest.mark.parametrize(("tenant", "redacts"), [("a", True), ("b", False), ("a", False)])
+def test_a_summary_serves_only_its_tenant_and_what_its_writer_saw(fake, model, tenant, redacts):
+    def send(history, tenant="a"):
+        worker = LangCache(clock=fake.clock).wrap(model, compact=SMALL)
+        return worker.invoke(history, {"metadata": {"langcache_tenant": tenant}})
+
+    history = chat(send, 3)
+    history += [HumanMessage(text(1000, "kept") + " 4411")]
+    history = chat(send, 1, [*history, send(history)])
+    assert b"4411" in summaries(fake)[0].raw and records(history)[0]["dropped"] <= 6
+    if redacts:
+        history[7] = HumanMessage(text(1000, "kept"))
+
+    send([*history, HumanMessage("So?")], tenant)
+
+    assert len(summaries(fake)) == 1 + (redacts or tenant == "b")
+    assert (b"4411" in fake.requests[-1].raw) != redacts
+
+
+@pytest.mark.parametrize("stored", [True, False])
+def test_edits_of_recent_messages_need_no_summary_for_each_call(fake, cache, model, stored):
+    wrapped = cache.wrap(model, compact=Compaction(12_000, 5_000))
+
+    def send(history):
+        """Each turn is tagged while it is among the latest two."""
+        tagged = [HumanMessage("New: " + m.text) if m.type == "human" else m for m in history[-3:]]
+        reply = wrapped.invoke([*history[:-3], *tagged], THREAD)
+        return reply if stored else AIMessage(reply.text)
+
+    chat(send, 24)
+
+    assert 3 <= len(summaries(fake)) <= 10
 
 
 def branches():

@@ -88,7 +88,7 @@ def test_an_earlier_record_serves_when_only_the_latest_is_stale(fake, cache, mod
     send = cache.wrap(model, compact=SMALL).invoke
     history = chat(send, 9)
     first, second = records(history)
-    edited = next(m for m in history[first["dropped"] + 1 :] if m.type == "human")
+    edited = next(m for m in history[first["saw"] + 1 :] if m.type == "human")
     edited.content = "Actually, no."
 
     chat(send, 1, history)
@@ -100,7 +100,9 @@ def test_an_earlier_record_serves_when_only_the_latest_is_stale(fake, cache, mod
 @pytest.mark.parametrize(
     "damage",
     [
-        {"format": 3},
+        {"format": 4},
+        {"saw": 1},
+        {"key": "00"},
         {"dropped": -1},
         {"task": 10**6},
         {"hash": 1},
