@@ -5,7 +5,7 @@ from langchain_core.messages import AIMessage, HumanMessage
 from langchain_openai import ChatOpenAI
 from openai import BadRequestError
 
-from langcache import Compaction
+from langcache import Compaction, CompactionError
 from tests.compaction.helpers import GIST, chat, imported, records, summaries
 from tests.helpers import openai_http
 
