@@ -1,4 +1,4 @@
-"""An agent reads 20 pages within a prompt of 16,000 tokens. Offline: the provider is simulated."""
+"""A long session: an agent reads 60 pages, and fetches back one that was summarized. Offline."""
 
 from langchain.agents import create_agent
 
@@ -8,33 +8,27 @@ from langcache.testing import FakeProvider, Reply
 
 def read_page(number: int) -> str:
     """Read one page of the report."""
-    return f"Page {number} goes on. " * 450
+    return f"Page {number} gives the code {7 * number}. " + "It goes on. " * 700
 
 
-fake, pages = FakeProvider(), iter(range(20))
+calls = [{"name": "read_page", "args": {"number": number}} for number in range(60)]
+calls.append({"name": "recall_history", "args": {"text": "Page 3 gives"}})
+replies = iter([*(Reply(tool_calls=[call]) for call in calls), "The code on page 3 is 21."])
+summary = "The user wants a report read. Each page so far gives a code, and then goes on. " * 5
 
+fake = FakeProvider()
+fake.respond = lambda request: summary if b"Write a summary" in request.raw else next(replies)
 
-def respond(request):
-    if b"Write a summary" in request.raw:
-        return "The user wants the report read. The pages so far hold nothing of note."
-    if (number := next(pages, None)) is None:
-        return "I have read it all."
-    return Reply(tool_calls=[{"name": "read_page", "args": {"number": number}}])
-
-
-fake.respond = respond
 cache = LangCache(clock=fake.clock)
 agent = create_agent(
     fake.chat_model("anthropic:claude-sonnet-5-5"),
     [read_page],
-    middleware=[cache.middleware(compact=Compaction(trigger=16_000, keep=3_000))],
+    system_prompt="Read each page with care, and note its code. " * 100,
+    middleware=[cache.middleware(compact=Compaction(early="auto", recall=True))],
 )
-state = agent.invoke({"messages": "Read the report."})
+messages = agent.invoke({"messages": "Read the report."})["messages"]
 
-print(f"The thread holds {len(state['messages'])} messages.")
-for call in cache.report().calls:
-    if call.kind == "summary" or call.repinned:
-        name = "next" if call.repinned else call.kind
-        print(
-            f"{name:8} read {call.read_tokens:6,} of {call.input_tokens:6,}  ${call.cost_usd:.4f}"
-        )
+for call in cache.report(kind="summary").calls:
+    print(f"summary  read {call.read_tokens:,} of {call.input_tokens:,} tokens from the cache")
+print(f"The thread still holds all {len(messages)} messages. The agent recalled this:")
+print(messages[-2].text[:100])

@@ -10,9 +10,11 @@ import pytest
 ROOT = Path(__file__).parents[1]
 SHOWS = {
     "agent": r"claude-sonnet-5-5 +4 .* 7\d\.\d%",
+    "append_only": r"Mumbai +read \d,\d{3} of",
+    "batch": r"with langcache: +\$0\.0",
     "audit": r"system_changed at system\[0\], character 16 \(looks like a timestamp\)",
     "chain": r"claude-sonnet-5-5 +8 .* 7\d\.\d%",
-    "compaction": r"summary +read +1\d,\d{3}",
+    "compaction": r"summary +read +\d\d,\d{3}(.*\n)+.*Page 3 gives the code 21",
     "fallback": r"gpt-5.6-sol +\$",
     "graph": r"Thread two\n(.*\n)+gpt-5.6-sol +2 .* 100\.0%",
     "keep_alive": r"\(ping\) +1 ",

@@ -4,9 +4,8 @@ import gzip
 import json
 
 import pytest
-from deepagents import create_deep_agent
 from langchain.agents import create_agent
-from langchain.agents.middleware import SummarizationMiddleware, wrap_model_call
+from langchain.agents.middleware import wrap_model_call
 from langchain_core.messages import (
     AIMessage,
     ChatMessage,
@@ -25,7 +24,7 @@ from langcache.compaction.search import PAGE_CHARS, left_out, search
 from langcache.compaction.sizes import Sizes
 from langcache.compaction.view import RECALL
 from langcache.testing import Reply
-from tests.compaction.helpers import GIST, THREAD, asks_for_summary, summaries, turns
+from tests.compaction.helpers import GIST, THREAD, asks_for_summary, turns
 from tests.helpers import SYSTEM, text
 from tests.needs import shared
 
@@ -142,16 +141,6 @@ def test_bad_arguments_go_back_to_the_model(fake, cache, model):
 def test_only_the_middleware_can_add_the_tool(cache, model):
     with pytest.raises(ValueError, match=r"needs cache\.middleware"):
         cache.wrap(model, compact=Compaction(recall=True))
-
-
-def test_a_deep_agent_keeps_its_history_within_reach(fake, cache, model):
-    script(fake, *reads(22), (RECALL, {"text": "code on page 1 is"}))
-    ours = cache.middleware(compact=Compaction(20_000, 1_500, recall=True))
-    never = SummarizationMiddleware(model, trigger=None)
-
-    state = create_deep_agent(model, [read], middleware=[never, ours]).invoke({"messages": "Go."})
-
-    assert summaries(fake) and "K1Z" in recalled(state)[0]
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)

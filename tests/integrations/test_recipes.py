@@ -10,6 +10,7 @@ from langcache import LangCache
 from langcache.ledger.log import read_log
 from langcache.testing import FakeProvider, Reply
 from tests import needs
+from tests.compaction.test_recall import read, reads, script
 from tests.ledger.servers import INTEGRATIONS, eventually, free_port, running
 
 
@@ -34,6 +35,20 @@ async def test_a_deep_agent_and_its_sub_agents_read_the_cache_and_are_booked(del
     assert all(request.long_write_tokens == request.write_tokens > 0 for request in fake.requests)
     assert cache.report().cost_usd == pytest.approx(fake.cost_usd)
     assert "cache_control" not in str(state["messages"])
+
+
+@pytest.mark.parametrize("delegates", [False, True])
+def test_a_long_session_of_a_deep_agent_is_compacted_and_recalled(delegates):
+    fake = FakeProvider()
+    build = runpy.run_path(INTEGRATIONS / "deepagents" / "long_session.py")["build"]
+    task = [("task", {"subagent_type": "general-purpose", "description": "Read."})] * delegates
+    script(fake, *task, *reads(70), ("recall_history", {"text": "code on page 1 is"}))
+    with LangCache(clock=fake.clock) as cache:
+        agent = build(fake.chat_model("anthropic:claude-sonnet-5-5"), [read], cache)
+        agent.invoke({"messages": "Go."})
+
+    before, after = fake.requests[-2 - delegates :][:2]
+    assert b"K1Z" not in before.raw and b"K1Z" in after.raw
 
 
 def test_a_graph_on_the_langgraph_server(tmp_path):
