@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from langcache.appending.appender import Appender, Choices
-from langcache.appending.costs import FRAME_TOKENS
 from langcache.appending.memory import IN_FRONT, SENT, Sent
+from langcache.appending.policy import FRAME_TOKENS
 from langcache.planning.cache_model import usage_of
 from langcache.planning.candidates import turn_ends
 from langcache.planning.context import Settings
@@ -44,12 +44,12 @@ def appended_usage(
         system, tools = (real.get(TEXTS, name) for name in previous.digests[1::-1])
         shadow.commit(appender.assume(system, tools, age, previous.timing.started, shadow))
     choices = appender.choose(messages, shadow, settings, lookup.now)
-    sent, ttl = appender.sent(choices, lookup.now, 0), plan.ttl or lookup.route.rules.ttls[0]
+    sent, ttl = choices.sent, plan.ttl or lookup.route.rules.ttls[0]
     head = repr(_front(sent)).encode() + lookup.route.key
     is_head_warm = shadow.get(SENT, head) is not None
     changing = CHANGING.put(lookup.site.key, True)
-    shadow.commit([*appender.updates(choices, sent), SENT.put(head, sent, ttl), changing])
-    if not choices.spans.moved and all(age == IN_FRONT for age in sent.tools.values()):
+    shadow.commit([*choices.updates, SENT.put(head, sent, ttl), changing])
+    if not choices.moved and all(age == IN_FRONT for age in sent.tools.values()):
         return None
     return _usage(plan, choices, sent, ttl, is_head_warm=is_head_warm)
 
@@ -61,10 +61,10 @@ def _front(sent: Sent) -> tuple[int, list[int], list[int]]:
 
 
 def _usage(plan: Plan, choices: Choices, sent: Sent, ttl: int, *, is_head_warm: bool) -> Usage:
-    lookup, past, moved = plan.lookup, choices.known.past, choices.spans.moved
+    lookup, past, moved = plan.lookup, choices.request.past, choices.moved
     prompt, rules = lookup.given, lookup.route.rules
     text = sum(len(choices.text.text(each.lines)) for each in moved) // CHARS_PER_TOKEN
-    stays = choices.keeps_stamps and all(each.span.is_clock for each in moved)
+    stays = choices.request.keeps_stamps and all(each.span.is_clock for each in moved)
     ages = list(zip(sent.tools.values(), prompt.tools.sizes(), strict=False))
     later = sum(size for age, size in ages if age != IN_FRONT)
     newest = sum(size for age, size in ages if age == 0 or (age > 0 and sent.tools_go_last))

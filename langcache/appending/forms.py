@@ -27,13 +27,13 @@ class Forms:
     """The forms of a dialect that takes neither text nor tools, and the base of the others."""
 
     history_key = "messages"
+    takes_text = False
+    """Whether the history can hold text of ours."""
+    plain_tools: tuple[str | None, ...] = ()
+    """The types of tool that are functions of the application's, and so may move."""
 
     def __init__(self, dialect: Dialect) -> None:
         self.dialect = dialect
-
-    def takes_text(self, body: Json) -> bool:
-        """Whether this request's history can hold text of ours."""
-        return False
 
     def takes_more_after_results(self, body: Json) -> bool:
         """Whether anything may follow the tool results that this request ends with."""
@@ -41,10 +41,6 @@ class Forms:
 
     def takes_tools(self, body: Json) -> bool:
         """Whether this request's plain tools may be offered in a later turn."""
-        return False
-
-    def is_plain(self, tool: Json) -> bool:
-        """Whether a tool is a function of the application's, and so may move."""
         return False
 
     def has_results(self, item: Json) -> bool:
@@ -67,8 +63,8 @@ class Forms:
 class MessagesForms(Forms):
     """Claude's Messages API."""
 
-    def takes_text(self, body: Json) -> bool:
-        return True
+    takes_text = True
+    plain_tools = (None, "custom")
 
     def takes_more_after_results(self, body: Json) -> bool:
         """Text would end the turn, and with it the run of a server tool that has no result yet."""
@@ -91,9 +87,6 @@ class MessagesForms(Forms):
         forced = (body.get("tool_choice") or {}).get("name")
         deferred = any(tool.get("defer_loading") for tool in body.get("tools") or ())
         return documented and not (forced or deferred)
-
-    def is_plain(self, tool: Json) -> bool:
-        return tool.get("type") in (None, "custom")
 
     def has_results(self, item: Json) -> bool:
         return any(map(self._is_result, self.blocks(item)))
@@ -152,14 +145,13 @@ class ChatForms(Forms):
     """Chat Completions and Responses, on any server."""
 
     dialect: Chat
+    takes_text = True
+    plain_tools = ("function",)
 
     def __init__(self, dialect: Chat) -> None:
         super().__init__(dialect)
         self.history_key = dialect.history_key
         self._at_openai = OpenAIChat.at_home(dialect.endpoint)
-
-    def takes_text(self, body: Json) -> bool:
-        return True
 
     def takes_tools(self, body: Json) -> bool:
         """Gateways and other hosts may ignore `additional_tools` without a word."""
@@ -167,9 +159,6 @@ class ChatForms(Forms):
             return False
         deferred = any(tool.get("defer_loading") for tool in body.get("tools") or ())
         return not deferred and body.get("tool_choice") in (None, "auto", "required")
-
-    def is_plain(self, tool: Json) -> bool:
-        return tool.get("type") == "function"
 
     def has_results(self, item: Json) -> bool:
         return item.get("role") != "user"
@@ -191,9 +180,7 @@ class GeminiForms(Forms):
     """Gemini's own API."""
 
     history_key = "contents"
-
-    def takes_text(self, body: Json) -> bool:
-        return True
+    takes_text = True
 
     def has_results(self, item: Json) -> bool:
         return any("functionResponse" in part for part in item["parts"])

@@ -1,7 +1,6 @@
 """What `append_only` remembers of a call site and of a conversation: hashes and positions."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from msgspec import Struct
 
@@ -9,8 +8,6 @@ from langcache.appending.spans import Span
 from langcache.planning.rules import DAY, HOUR
 from langcache.planning.tables import Table
 
-FADING = 1 - 1 / 32
-"""For each request. A span's bill thus follows about its last 32, or two or three conversations."""
 IN_FRONT = -1
 """In place of an age: the tool is in the request's own list."""
 
@@ -58,26 +55,6 @@ class Sent(Struct, frozen=True, array_like=True):
     tools: dict[int, int]
     """The age of each, by its hash."""
     tools_go_last: bool
-
-
-class Past(NamedTuple):
-    """A conversation's latest known request."""
-
-    sent: Sent
-    age: int
-    is_carried: bool
-    """A reply brought it, as opposed to the store."""
-
-
-class Remembered(NamedTuple):
-    """All that is known of a request's call site and conversation."""
-
-    template: Template
-    past: Past | None
-    older: Sequence[Sent]
-    """Earlier requests, the latest first. This process may have the text of one of them."""
-    replies: Sequence[Mapping[str, Any]]
-    """The metadata of the reply to each earlier turn. Empty if the two do not pair up."""
 
 
 TEMPLATES = Table("template", Template, capacity=4_000, lifetime=45 * DAY)

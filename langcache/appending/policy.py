@@ -7,14 +7,17 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from langcache.appending import clocks
-from langcache.appending.costs import Stakes
-from langcache.appending.memory import FADING, Past, Remembered, SentSpan, Template
+from langcache.appending.memory import Sent, SentSpan, Template
 from langcache.appending.spans import Found, Span, SystemText
 from langcache.appending.units import learn
 from langcache.planning.prompt import CHARS_PER_TOKEN
 
 MAX_KNOWN = 16
 """Spans for each call site. Each costs a search of every prompt."""
+FADING = 1 - 1 / 32
+"""For each request. A span's bill thus follows about its last 32, or two or three conversations."""
+FRAME_TOKENS = 55
+"""About what a pointer and the words around a block come to."""
 
 
 class Reason(StrEnum):
@@ -29,17 +32,46 @@ class Reason(StrEnum):
     REFUSED = "the provider refused the request"
 
 
-class Request(NamedTuple):
-    """What the decisions need to know of a request."""
+class Past(NamedTuple):
+    """A conversation's latest known request, and what is at stake, in tokens of plain input."""
 
-    known: Remembered
-    stakes: Stakes | None
-    """`None` if nothing is known of the request before."""
-    is_first: bool
+    sent: Sent
+    age: int
+    is_carried: bool
+    """A reply brought it, as opposed to the store."""
+    kept: int
+    """The tokens that a change in front would lose. 0 if no cache holds them anyway."""
+    discount: float
+    """The share of the input price that a read saves."""
+
+    def billed(self, lead: float, tokens: int, *, changed: bool, cost: int) -> float:
+        """Add this request to what it would have saved to move a part of `tokens`.
+
+        Unchanged, it costs `cost` tokens that are sent in full where they could have been read. Of
+        several turns that were not seen, only one is taken to have changed it.
+        """
+        if not self.kept:
+            return lead * FADING
+        gain = max(0, self.kept - tokens) * self.discount if changed else 0.0
+        loss = (self.age - changed) * cost * self.discount
+        return lead * FADING + gain - loss - FRAME_TOKENS
+
+    def pays(self, lead: float, *, was_moved: bool, changed: bool) -> bool:
+        """Whether to move a part. To begin or to stop costs a miss, unless a change does anyway."""
+        if was_moved:
+            return lead >= -self.kept * self.discount or not self.kept
+        return changed and lead > 0
+
+
+class Request(NamedTuple):
+    """What the decisions need to know of a request, its conversation and its call site."""
+
+    template: Template
+    past: Past | None
     is_bound: bool
     """Its history holds thinking that any change to the past would lose."""
     keeps_stamps: bool
-    """Clock readings stay in their turns, and so are no part of the block."""
+    """Clock readings come back in replies, so they stay in their turns and out of the block."""
     is_repeated: bool
     """Another conversation has just begun with this very head, which can be read in place."""
     turn_tokens: int
@@ -49,130 +81,99 @@ class Request(NamedTuple):
 class TextChoice(NamedTuple):
     """What becomes of a system prompt."""
 
-    spans: list[tuple[Found, SentSpan]]
-    fixed: int
-    block_age: int
-    reason: Reason | None
-    teach: Callable[[Template], Template]
-
-    @property
-    def moved(self) -> list[Found]:
-        return [found for found, sent in self.spans if sent.moved]
+    found: list[Found]
+    moved: list[Found]
+    reason: Reason | None = None
+    teach: Callable[[Template], Template] = lambda template: template
 
 
 def choose_spans(
     text: SystemText, request: Request, earlier_text: Callable[[], SystemText | None]
 ) -> TextChoice:
     """Choose the spans to move. `earlier_text` finds one that this conversation has sent."""
-    past, stakes, template = request.known.past, request.stakes, request.known.template
-    if past is None or stakes is None:
+    if (past := request.past) is None:
         return _from_site(text, request)
     before = {each.span: each for each in past.sent.spans}
     found, reason = text.find(before), None
     if is_new := text.fixed_hash(found) != past.sent.fixed:
-        found, reason = _relearned(text, text.find([*before, *dict(template.leads)]), earlier_text)
-    spans = [_described(text, each, before.get(each.span)) for each in found]
-    changes = [_has_changed(sent, before, is_new=is_new) for _, sent in spans]
-    sizes = [len(text.text(each.lines)) // CHARS_PER_TOKEN for each in found]
-    billed = list(zip((sent.span for _, sent in spans), sizes, changes, strict=True))
-    dropped = before.keys() - {span for span, _, _ in billed} if reason is None else set()
-    changed = is_new or any(changes)
+        known = text.find([*before, *dict(request.template.leads)])
+        found, reason = _relearned(text, known, earlier_text())
+    found = [_unless_reworded(text, each, before.get(each.span)) for each in found]
+    changes = {each for each in found if _has_changed(text, each, before.get(each.span))}
+    dropped = before.keys() - {each.span for each in found} if reason is None else set()
+    changed = is_new or bool(changes)
 
     def teach(old: Template) -> Template:
-        return _taught(old, request, stakes, billed, dropped, changed=changed)
+        """Bill each span. A new one starts with what it would have lost on the quiet requests."""
+        leads = {span: lead for span, lead in old.leads if span not in dropped}
+        for each in found:
+            tokens = len(text.text(each.lines)) // CHARS_PER_TOKEN
+            cost = 0 if each.span.is_clock or request.is_bound else tokens + request.turn_tokens
+            lead = leads.pop(each.span, -old.quiet * cost * past.discount)
+            lead = past.billed(lead, tokens, changed=each in changes, cost=cost)
+            leads = {each.span: lead, **leads}
+        quiet = old.quiet * FADING + (not changed)
+        return replace(old, leads=tuple(leads.items())[:MAX_KNOWN], quiet=quiet)
 
-    leads, moved = dict(teach(template).leads), {span for span in before if before[span].moved}
-    for index, (each, sent) in enumerate(spans):
-        moves = _moves(sent.span, leads, request, stakes, found[index].span in moved, changed)
-        spans[index] = each, sent._replace(moved=moves)
-        if changes[index] and not moves:
-            reason = reason or (Reason.DEARER if stakes.kept else Reason.TOO_SHORT)
-    age = _block_age([sent for _, sent in spans], past, request)
-    return TextChoice(spans, text.fixed_hash(found), age, reason, teach)
+    def moves(span: Span) -> bool:
+        was_moved = span in before and before[span].moved
+        if request.is_bound and (span.is_clock or not changed):  # for the thinking's sake
+            return was_moved or changed
+        return past.pays(leads.get(span, 0.0), was_moved=was_moved, changed=changed)
 
-
-def _from_site(text: SystemText, request: Request) -> TextChoice:
-    """With nothing known of the conversation, move what has paid at its call site."""
-    leads = dict(request.known.template.leads)
-    found = text.find(leads)
-    # Thinking was bound to the prompt as written, for all that is known here.
-    may_move = request.is_first or not request.is_bound
-    spans = []
-    for each in found:
-        sent = _described(text, each, None)[1]
-        pays = leads[each.span] > 0 and (each.span.is_clock or not request.is_repeated)
-        spans.append((each, sent._replace(moved=may_move and pays)))
-    return TextChoice(spans, text.fixed_hash(found), 0, None, lambda template: template)
+    leads = dict(teach(request.template).leads)
+    moved = [each for each in found if moves(each.span)]
+    if not (reason or changes.issubset(moved)):
+        reason = Reason.DEARER if past.kept else Reason.TOO_SHORT
+    return TextChoice(found, moved, reason, teach)
 
 
-def _relearned(
-    text: SystemText, found: list[Found], earlier_text: Callable[[], SystemText | None]
-) -> tuple[list[Found], Reason | None]:
-    """The spans of a prompt that has changed outside those which its conversation knew."""
-    if (old := earlier_text()) is None:
-        return found, None if found else Reason.UNKNOWN
-    learned = learn(old, text, found)
-    return ([], Reason.HAND_OFF) if learned is None else (learned, None)
+def described(text: SystemText, found: Found, *, moved: bool) -> SentSpan:
+    """Describe a span for the conversation's next request."""
+    own = text.text(found.lines)
+    words = clocks.masked(own) if found.span.is_clock else own
+    return SentSpan(found.span, text.hash(own), text.hash(words), moved)
 
 
-def _described(text: SystemText, found: Found, before: SentSpan | None) -> tuple[Found, SentSpan]:
-    whole, span = text.text(found.lines), found.span
-    words = own = text.hash(whole)
-    if span.is_clock:
-        words = text.hash(clocks.masked(whole))
-        if before and before.words != words:  # old readings must not appear beside new words
-            span, words = replace(span, is_clock=False), own
-    return Found(found.lines, span), SentSpan(span, own, words, False)
-
-
-def _has_changed(sent: SentSpan, before: dict[Span, SentSpan], *, is_new: bool) -> bool:
-    old = before.get(sent.span)
-    return old.text != sent.text if old else is_new or not sent.span.is_clock
-
-
-def _moves(
-    span: Span,
-    leads: dict[Span, float],
-    request: Request,
-    stakes: Stakes,
-    was_moved: bool,
-    changed: bool,
-) -> bool:
-    """A span begins to move only when the prompt has changed, since that costs a miss anyway."""
-    lead = leads.get(span, 0.0)
-    if request.is_bound and (span.is_clock or not changed):  # for the thinking's sake
-        return was_moved or changed
-    if was_moved:
-        return lead >= -stakes.kept * stakes.discount or not stakes.kept
-    return changed and lead > 0
-
-
-def _taught(
-    template: Template,
-    request: Request,
-    stakes: Stakes,
-    billed: list[tuple[Span, int, bool]],
-    dropped: set[Span],
-    *,
-    changed: bool,
-) -> Template:
-    """Bill each span. A new one starts with what it would have lost on the quiet requests."""
-    leads = {span: lead for span, lead in template.leads if span not in dropped}
-    for span, tokens, has_changed in billed:
-        stays = span.is_clock or request.is_bound
-        cost = 0 if stays else tokens + request.turn_tokens
-        lead = leads.pop(span, -template.quiet * cost * stakes.discount)
-        leads = {span: stakes.lead(lead, tokens, changed=has_changed, cost=cost), **leads}
-    quiet = template.quiet * FADING + (not changed)
-    return replace(template, leads=tuple(leads.items())[:MAX_KNOWN], quiet=quiet)
-
-
-def _block_age(spans: Sequence[SentSpan], past: Past, request: Request) -> int:
+def block_age(spans: Sequence[SentSpan], request: Request) -> int:
     """An unchanged block stays in its turn if moving it would lose the thinking after it."""
+    if not (request.is_bound and (past := request.past)):
+        return 0
     now, before = (_block(each, request.keeps_stamps) for each in (spans, past.sent.spans))
-    return past.sent.block_age + past.age if request.is_bound and now == before else 0
+    return past.sent.block_age + past.age if now == before else 0
 
 
 def _block(spans: Sequence[SentSpan], stamps: bool) -> list[tuple[int, int]]:
     moved = enumerate(each for each in spans if each.moved)
     return [(number, each.text) for number, each in moved if not (stamps and each.span.is_clock)]
+
+
+def _from_site(text: SystemText, request: Request) -> TextChoice:
+    """With nothing known of the conversation, move what has paid at its call site."""
+    leads = dict(request.template.leads)
+    found = text.find(leads)
+    if request.is_bound:  # to the prompt as written, for all that is known here
+        return TextChoice(found, [])
+    movable = (each for each in found if each.span.is_clock or not request.is_repeated)
+    return TextChoice(found, [each for each in movable if leads[each.span] > 0])
+
+
+def _relearned(
+    text: SystemText, known: list[Found], old: SystemText | None
+) -> tuple[list[Found], Reason | None]:
+    """The spans of a prompt that has changed outside those which its conversation knew."""
+    if old is None:
+        return known, None if known else Reason.UNKNOWN
+    learned = learn(old, text, known)
+    return ([], Reason.HAND_OFF) if learned is None else (learned, None)
+
+
+def _unless_reworded(text: SystemText, found: Found, before: SentSpan | None) -> Found:
+    """A clock whose words change is none, since old readings must not appear beside new words."""
+    if before and found.span.is_clock and before.words != described(text, found, moved=False).words:
+        return Found(found.lines, replace(found.span, is_clock=False))
+    return found
+
+
+def _has_changed(text: SystemText, found: Found, before: SentSpan | None) -> bool:
+    return before is None or before.text != text.hash(text.text(found.lines))

@@ -56,13 +56,10 @@ class SystemText:
     @cached_property
     def lines(self) -> list[str]:
         """Each with the character that ends it. The first often says who the model is, and more."""
-        blank, *lines = self.whole.splitlines(keepends=True)
-        opening = [blank, *_SENTENCE_END.split(lines[0])] if lines else [blank]
-        if max(map(len, lines), default=0) <= LONG_LINE:
-            return opening + lines[1:]
-        for line in lines[1:]:
-            opening += _SENTENCE_END.split(line) if len(line) > LONG_LINE else [line]
-        return opening
+        lines = []
+        for number, line in enumerate(self.whole.splitlines(keepends=True)):
+            lines += _SENTENCE_END.split(line) if number == 1 or len(line) > LONG_LINE else [line]
+        return lines
 
     @cached_property
     def offsets(self) -> list[int]:
@@ -167,10 +164,9 @@ class SystemText:
             if line == EDGE:
                 return len(self.lines) * at_end
             hashes = self._labels if inside else self._hashes
-            index = _nth(hashes[::-1] if at_end else hashes, line, skipped)
-            if index is not None:
-                edge = index + (not inside)
-                return len(hashes) - edge if at_end else edge
+            equal = [index for index, each in enumerate(hashes) if each == line]
+            if skipped < len(equal):
+                return equal[-1 - skipped] + inside if at_end else equal[skipped] + (not inside)
         return None
 
 
@@ -188,13 +184,3 @@ def _label(line: str) -> str:
 def _anchor(hashes: list[int], index: int, at_end: bool) -> Anchor:
     beyond = hashes[index + 1 :] if at_end else hashes[:index]
     return Anchor(hashes[index], beyond.count(hashes[index]))
-
-
-def _nth(hashes: list[int], line: int, skipped: int) -> int | None:
-    index = -1
-    try:
-        for _ in range(skipped + 1):
-            index = hashes.index(line, index + 1)
-    except ValueError:
-        return None
-    return index

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from langcache.appending.memory import IN_FRONT, Past, Template
+from langcache.appending.memory import IN_FRONT, Template
 from langcache.appending.policy import Reason, Request
 
 
@@ -17,73 +17,50 @@ class ToolChoice(NamedTuple):
     """What becomes of a list of tools."""
 
     ages: dict[int, int]
-    """How many turns ago each is offered, by its hash, or `IN_FRONT`."""
+    """How many turns ago each is offered, by its hash. Any others stay in front."""
     go_last: bool = False
     reason: Reason | None = None
+    """Why all stay in front, in case they have changed."""
     teach: Callable[[Template], Template] = lambda template: template
-
-
-def in_front(tools: Mapping[int, int], past: Past | None, reason: Reason) -> ToolChoice:
-    """Leave the tools as the application listed them, and give the reason if they have changed."""
-    changed = past is not None and past.sent.tools.keys() != tools.keys()
-    return ToolChoice(dict.fromkeys(tools, IN_FRONT), reason=reason if changed else None)
 
 
 def choose_tools(tools: Mapping[int, int], request: Request, turn: int) -> ToolChoice:
     """Place the tools, which are given as tokens by hash, for a request with `turn` replies."""
-    past, stakes, template = request.known.past, request.stakes, request.known.template
-    if past is None or stakes is None:
-        may_move = not request.is_repeated if request.is_first else not request.is_bound
-        may_move &= template.tools_lead > 0
-        return _last(tools, template.steady if may_move else None, None)
-    before = past.sent.tools
+    past, template = request.past, request.template
+    if past is None:
+        pays = template.tools_lead > 0 and not (request.is_repeated or request.is_bound)
+        return _last(tools, template.steady if pays else None)
+    before, went_last = past.sent.tools, past.sent.tools_go_last
     changed = before.keys() != tools.keys()
     # A position that other workers cannot know would make each of them write its own history.
-    is_known = past.is_carried or not template.has_gaps
-    only_grows = before.keys() <= tools.keys() and is_known
+    only_grows = before.keys() <= tools.keys() and (past.is_carried or not template.has_gaps)
+    come_and_go = went_last or (changed and not only_grows)
 
     def teach(old: Template) -> Template:
         steady = old.steady
-        if past.sent.tools_go_last or not (only_grows or not changed):
-            front = {tool for tool in tools if before.get(tool) == IN_FRONT}
-            steady = frozenset(front if steady is None else front & steady)
+        if come_and_go:
+            front = frozenset(tool for tool in tools if before.get(tool) == IN_FRONT)
+            steady = front if steady is None else front & steady
         if steady is None:
             return old
         tokens = sum(size for tool, size in tools.items() if tool not in steady)
-        gains = changed and (past.sent.tools_go_last or not only_grows)
         cost = 0 if request.is_bound else tokens
-        lead = stakes.lead(old.tools_lead, tokens, changed=gains, cost=cost)
+        lead = past.billed(old.tools_lead, tokens, changed=changed and come_and_go, cost=cost)
         return replace(old, steady=steady, tools_lead=lead)
 
-    return _placed(tools, request, past, teach(template), turn, only_grows)._replace(teach=teach)
-
-
-def _placed(
-    tools: Mapping[int, int],
-    request: Request,
-    past: Past,
-    template: Template,
-    turn: int,
-    only_grows: bool,
-) -> ToolChoice:
-    went_last, changed = past.sent.tools_go_last, past.sent.tools.keys() != tools.keys()
     if only_grows and (request.is_bound or not went_last):
-        ages = {tool: _aged(past.sent.tools.get(tool), past.age, turn) for tool in tools}
-        return ToolChoice(ages, went_last)
-    miss = request.stakes.kept if request.stakes else 0
-    pays = template.tools_lead >= -miss if went_last else changed and template.tools_lead > 0
-    return _last(tools, template.steady if pays else None, past)
+        ages = {tool: age + past.age for tool, age in before.items() if age != IN_FRONT}
+        ages |= dict.fromkeys(tools.keys() - before.keys(), 0)
+        # A tool whose turn has been cut from the history goes in front.
+        ages = {tool: age for tool, age in ages.items() if age <= turn}
+        return ToolChoice(ages, went_last, None, teach)
+    taught = teach(template)
+    pays = past.pays(taught.tools_lead, was_moved=went_last, changed=changed)
+    return _last(tools, taught.steady if pays else None)._replace(teach=teach)
 
 
-def _aged(age: int | None, turns: int, turn: int) -> int:
-    """A tool whose turn has been cut from the history goes in front."""
-    if age is None:
-        return 0
-    return age + turns if age != IN_FRONT and age + turns <= turn else IN_FRONT
-
-
-def _last(tools: Mapping[int, int], steady: frozenset[int] | None, past: Past | None) -> ToolChoice:
+def _last(tools: Mapping[int, int], steady: frozenset[int] | None) -> ToolChoice:
     """Offer all but the steady tools in the latest turn. Providers want one tool in front."""
     if not steady or steady.isdisjoint(tools):
-        return in_front(tools, past, Reason.DEARER)
-    return ToolChoice({tool: IN_FRONT if tool in steady else 0 for tool in tools}, go_last=True)
+        return ToolChoice({}, reason=Reason.DEARER)
+    return ToolChoice(dict.fromkeys(tools.keys() - steady, 0), go_last=True)

@@ -69,7 +69,7 @@ class Writer:
         self._texts: dict[int, list[str]] = defaultdict(list)
         self._offers: dict[int, list[Json]] = defaultdict(list)
         self._clocks: list[tuple[str, list[str], str]] = []
-        self._stamp = self._block = ""
+        self._block = ""
         self.readings: list[str] = []
         self.offered: list[Json] = []
         self.tail = Tail()

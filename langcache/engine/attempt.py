@@ -158,8 +158,9 @@ class Attempt:
 
     def _unused_features(self) -> UnusedFeatures:
         settings, forms, body = self._engine.settings, forms_of(self._dialect), self._outgoing.given
-        takes = {Cause.SYSTEM_CHANGED: forms.takes_text, Cause.TOOLS_CHANGED: forms.takes_tools}
-        causes = () if settings.append_only else tuple(c for c in takes if takes[c](body))
+        text, tools = forms.takes_text, forms.takes_tools(body)
+        takes = {Cause.SYSTEM_CHANGED: text, Cause.TOOLS_CHANGED: tools}
+        causes = () if settings.append_only else tuple(c for c in takes if takes[c])
         return UnusedFeatures(bool(self.call.pingable) and not settings.keep_alive, causes)
 
     def _warn(self, miss: Miss, plan: Plan) -> None:

@@ -62,7 +62,7 @@ class Preparer(NamedTuple):
             await io.call(store.load, store.aload, appender.keys())
         now = engine.clock.now()
         choices = appender.choose(self.messages, store.at(now), engine.settings, now)
-        appended = appender.write(choices, now)
+        appended = appender.write(choices)
         if appended.body is body:
             return given._replace(appended=appended)
         sent = await engine.parser.parse(
