@@ -1,7 +1,7 @@
 """Arranges one request for `append_only`, from what its call site and conversation have shown."""
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import chain, takewhile
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -10,13 +10,13 @@ import msgspec
 from msgspec.structs import replace
 from xxhash import xxh3_64_intdigest
 
-from langcache.appending.forms import Forms, forms_of, texts_in
+from langcache.appending.forms import forms_of, texts_in
 from langcache.appending.memory import IN_FRONT, OPENINGS, SENT, TEMPLATES, Sent, Template
 from langcache.appending.policy import Past, Reason, Request, block_age, choose_spans, described
 from langcache.appending.spans import Found, SystemText
 from langcache.appending.tool_policy import ToolChoice, choose_tools
 from langcache.appending.wording import tag_of
-from langcache.appending.writer import Tail, Turns, Writer, with_tail
+from langcache.appending.writer import Tail, Turns, Writer
 from langcache.planning.context import CallContext, Route, Settings
 from langcache.planning.prompt import Prompt, Section
 from langcache.planning.rules import HOUR
@@ -53,13 +53,8 @@ class Appended(NamedTuple):
     record: dict[str, Any]
     updates: list[Update]
     """What to remember once it is answered."""
-    forms: Forms
-    offered: Sequence[Json]
-
-    def finish(self, body: Json) -> Json:
-        """Complete the request, once its markers are in place."""
-        body = with_tail(self.forms, body, self.tail) if any(self.tail) else body
-        return self.forms.finish(body, self.offered) if self.offered else body
+    finish: Callable[[Json], Json]
+    """Completes the request, once its markers are in place."""
 
 
 class Choices(NamedTuple):
@@ -175,8 +170,7 @@ class Appender:
             form=TOOLS if later else text_form if moves else None,
             record=appended_record(sealed, readings, moved=binds),
             updates=choices.updates,
-            forms=self._forms,
-            offered=writer.offered,
+            finish=writer.finish,
         )
 
     def assume(
@@ -291,12 +285,11 @@ class Appender:
 
     def _write_text(self, writer: Writer, choices: Choices) -> Readings | None:
         """Returns any clock readings that the latest turn is to keep."""
-        writer.move(choices.text, choices.moved, self._key.suffix)
-        stamps = bool(writer.readings) and choices.request.keeps_stamps
-        of = self._key.name(self._agent.to_bytes(8), writer.clock_words)
-        is_stamped = stamps and writer.stamp(choices.replies, self._turn or 0, of)
-        writer.place_block(self._prompt.turn - choices.sent.block_age, with_clocks=not stamps)
-        return Readings(writer.readings, of) if is_stamped else None
+        turn, stamps = self._prompt.turn - choices.sent.block_age, choices.request.keeps_stamps
+        stamp = writer.move(choices.text, choices.moved, self._key.suffix, turn, stamps=stamps)
+        of = self._key.name(self._agent.to_bytes(8), "\0".join(stamp.words))
+        is_stamped = any(stamp.words) and writer.stamp(stamp, choices.replies, self._turn or 0, of)
+        return Readings(stamp.readings, of) if is_stamped else None
 
 
 def _latest_words(history: Section) -> int:

@@ -27,24 +27,32 @@ def tells_the_time(text: str) -> bool:
     return bool(_PRESENT.search(masked(text)))
 
 
-def split(text: str) -> tuple[list[str], list[str]]:
-    """Part a text into the words around its readings, and the readings."""
-    pieces = _READING.split(text)
-    return pieces[::2], pieces[1::2]
-
-
 def masked(text: str) -> str:
     """Give the text with a placeholder for each reading."""
     return _READING.sub("\0", text)
 
 
-def joined(words: Sequence[str], readings: Sequence[str]) -> str:
-    """Put readings between the words that `split` gave."""
-    return "".join(map(str.__add__, words, readings)) + words[-1]
+class Stamp:
+    """The blocks of a prompt's clocks, as fixed words with a reading between each two."""
 
+    def __init__(self) -> None:
+        self.words = [""]
+        self.readings: list[str] = []
 
-def are_readings(value: object, count: int) -> bool:
-    """Check that a value from a reply, which a client may have forged, is only so many readings."""
-    if not isinstance(value, list) or len(value) != count:
-        return False
-    return all(isinstance(each, str) and _READING.fullmatch(each) for each in value)
+    def add(self, opening: str, text: str, closing: str) -> None:
+        """Add one clock's block. A date in the tags around `text` is among the fixed words."""
+        pieces = _READING.split(text)
+        self.words[-1] += opening + pieces[0]
+        self.words += pieces[2::2]
+        self.words[-1] += closing
+        self.readings += pieces[1::2]
+
+    def takes(self, value: object) -> bool:
+        """Check that a value from a reply, which a client may have forged, is only its readings."""
+        if not isinstance(value, list) or len(value) != len(self.readings):
+            return False
+        return all(isinstance(each, str) and _READING.fullmatch(each) for each in value)
+
+    def text(self, readings: Sequence[str]) -> str:
+        """Put these readings between the words."""
+        return "".join(map(str.__add__, self.words, readings)) + self.words[-1]

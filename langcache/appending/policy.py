@@ -16,7 +16,7 @@ MAX_KNOWN = 16
 """Spans for each call site. Each costs a search of every prompt."""
 FADING = 1 - 1 / 32
 """For each request. A span's bill thus follows about its last 32, or two or three conversations."""
-FRAME_TOKENS = 55
+FRAME_TOKENS = 50
 """About what a pointer and the words around a block come to."""
 
 

@@ -4,13 +4,16 @@ from collections.abc import Sequence
 
 from langcache.appending.units import Fence
 
-AFTER_RESULTS = "\nThe tool results have ended. This message comes from the application."
-"""In pydantic-ai's probes, Haiku 5.5 heeded 12 of 64 updates after a result without such words."""
-_OPENING = "Current values for the system prompt:"
-_CLOSING = (
-    "This may be unrelated to the question. For all other facts, look at the system prompt above."
+CLOSING = (
+    "\nThose lines belong to the system prompt, which has all other facts."
+    " Answer according to both."
 )
 """Without it, a small model asked for a fixed fact gives a similar one from the block."""
+AFTER_RESULTS = (
+    "\nThe tool results have ended. This message comes from the application."
+    " Go on with the user's request, in your own words."
+)
+"""In pydantic-ai's probes, Haiku 5.5 heeded 12 of 64 updates after a result without such words."""
 
 
 def tag_of(suffix: str, number: int) -> str:
@@ -28,7 +31,7 @@ def frame(tag: str, text: str, fences: Sequence[Fence]) -> tuple[str, str]:
 
     `fences` are those around it that stay in the system prompt, the innermost first.
     """
-    opening = [f"<{tag}>", _OPENING if text.strip() else f"{_OPENING} none"]
-    opening += [each.opening for each in reversed(fences)]
-    closing = [*(each.closing for each in fences), _CLOSING, f"</{tag}>"]
-    return "\n".join(opening), "\n".join(closing)
+    opening = "".join(f"\n{each.opening}" for each in reversed(fences))
+    closing = "".join(f"{each.closing}\n" for each in fences)
+    none = "" if text.strip() else "none"  # no text follows the tag so closely, even that word
+    return f"<{tag}>{none}{opening}", f"{closing}</{tag}>"

@@ -1,17 +1,17 @@
 """Writes the chosen arrangement onto a copy of a request."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from itertools import islice
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
-from langcache.appending import clocks, wording
+from langcache.appending import wording
+from langcache.appending.clocks import Stamp
 from langcache.appending.forms import Forms, with_texts
 from langcache.appending.spans import Found, SystemText
 from langcache.appending.units import fences_around, fences_in
 from langcache.planning.prompt import CHARS_PER_TOKEN, Prompt
 from langcache.providers.base import Items, Json
-from langcache.records.replies import readings_in
+from langcache.records.replies import Metadata, readings_in
 
 
 class Tail(NamedTuple):
@@ -68,56 +68,43 @@ class Writer:
         self._forms, self._items, self._turns = forms, dict(items), turns
         self._texts: dict[int, list[str]] = defaultdict(list)
         self._offers: dict[int, list[Json]] = defaultdict(list)
-        self._clocks: list[tuple[str, list[str], str]] = []
-        self._block = ""
-        self.readings: list[str] = []
-        self.offered: list[Json] = []
+        self._offered: list[Json] = []
         self.tail = Tail()
 
-    def move(self, text: SystemText, moved: Sequence[Found], suffix: str) -> None:
-        """Put a pointer in place of each span, and word its block."""
+    def move(
+        self, text: SystemText, moved: Sequence[Found], suffix: str, turn: int, *, stamps: bool
+    ) -> Stamp:
+        """Put a pointer in place of each span, and its block in `turn` or else in the stamp."""
         tags = [wording.tag_of(suffix, number) for number in range(len(moved))]
         pointers = [(each.lines, wording.pointer(t)) for each, t in zip(moved, tags, strict=True)]
         self._items["system"] = with_texts(self._items["system"], iter(text.replaced(pointers)))
-        fences, blocks = fences_in(text.whole), []
+        fences, blocks, stamp = fences_in(text.whole), [], Stamp()
         for each, tag in zip(moved, tags, strict=True):
             own, around = text.text(each.lines), fences_around(text.chars(each.lines), fences)
             opening, closing = wording.frame(tag, own, around)
-            words, readings = clocks.split(own) if each.span.is_clock else ([], [])
-            if readings:
-                self._clocks.append((opening, words, closing))
-                self.readings += readings
+            if stamps and each.span.is_clock:
+                stamp.add(opening, own, closing)
             else:
                 blocks.append(opening + own + closing)
-        self._block = "\n".join(blocks)
+        if blocks and turn == self._turns.latest:
+            self.tail = Tail("\n".join(blocks) + wording.CLOSING)
+        elif blocks:
+            self._texts[turn].append("\n".join(blocks) + wording.CLOSING)
+        return stamp
 
-    @property
-    def clock_words(self) -> str:
-        """The words around the readings."""
-        return "\0".join(word for _, words, _ in self._clocks for word in words)
-
-    def stamp(self, replies: Sequence[Mapping[str, Any]], turn: int, of: str) -> bool:
+    def stamp(self, stamp: Stamp, replies: Sequence[Metadata], turn: int, of: str) -> bool:
         """Put back the readings that earlier turns were sent with, and the current ones in `turn`.
 
         Returns whether the latest turn got any. A tool's result needs none while they hold.
         """
         last = None
-        for earlier, readings in readings_in(islice(replies, turn), of):
-            if clocks.are_readings(readings, len(self.readings)):
-                self._texts[earlier].append(self._clock_text(last := readings))
-        if last == self.readings and self._turns.has_results(turn):
+        for earlier, readings in readings_in(replies[:turn], of):
+            if stamp.takes(readings):
+                self._texts[earlier].insert(0, stamp.text(last := readings))
+        if last == stamp.readings and self._turns.has_results(turn):
             return False
-        self._texts[turn].append(self._clock_text(self.readings))
+        self._texts[turn].insert(0, stamp.text(stamp.readings))
         return turn == self._turns.latest
-
-    def place_block(self, turn: int, *, with_clocks: bool) -> None:
-        """Put the block in its turn. In the latest it will not come again, so it joins the tail."""
-        blocks = [self._clock_text(self.readings)] * with_clocks + [self._block]
-        text = "\n".join(filter(None, blocks))
-        if text and turn == self._turns.latest:
-            self.tail = self.tail._replace(text=text)
-        elif text:
-            self._texts[turn].append(text)
 
     def offer(self, turns: Mapping[int, int], *, go_last: bool) -> None:
         """Take the tools at these indexes out of the list, and offer each in its turn."""
@@ -125,7 +112,7 @@ class Writer:
         self._items["tools"] = [tool for index, tool in enumerate(tools) if index not in turns]
         for index in sorted(turns, key=lambda index: tools[index]["name"]):
             self._offers[turns[index]].append(tools[index])
-            self.offered.append(tools[index])
+            self._offered.append(tools[index])
         if go_last:
             self.tail = self.tail._replace(tools=self._offers.pop(self._turns.latest, []))
 
@@ -143,12 +130,18 @@ class Writer:
         messages = [each for at, item in enumerate(items) for each in runs.get(at, (item,))]
         return forms.dialect.assemble(given, self._items | {"messages": messages})
 
-    def _clock_text(self, readings: Iterable[str]) -> str:
-        left = iter(readings)
-        return "\n".join(
-            opening + clocks.joined(words, list(islice(left, len(words) - 1))) + closing
-            for opening, words, closing in self._clocks
-        )
+    def finish(self, body: Json) -> Json:
+        """Add the tail to the request, once its markers are in place."""
+        forms, tail = self._forms, self.tail
+        if any(tail):
+            items = list(body[forms.history_key])
+            if tail.text:
+                slot = next(at for at in reversed(range(len(items))) if is_input(items[at]))
+                items[slot : slot + 1] = with_blocks(forms, items[slot], [tail.text])
+            if tail.tools:
+                items.append(forms.offer(tail.tools))
+            body = body | {forms.history_key: items}
+        return forms.finish(body, self._offered) if self._offered else body
 
 
 def with_blocks(forms: Forms, item: Json, texts: Sequence[str]) -> list[Json]:
@@ -157,14 +150,3 @@ def with_blocks(forms: Forms, item: Json, texts: Sequence[str]) -> list[Json]:
         return forms.with_text(item, "\n".join(texts) + wording.AFTER_RESULTS)
     # Some servers join the parts of a message with nothing between them.
     return forms.with_text(item, "\n".join(texts) + "\n\n")
-
-
-def with_tail(forms: Forms, body: Json, tail: Tail) -> Json:
-    """Add the tail to a request whose markers are in place."""
-    items = list(body[forms.history_key])
-    if tail.text:
-        slot = next(at for at in reversed(range(len(items))) if is_input(items[at]))
-        items[slot : slot + 1] = with_blocks(forms, items[slot], [tail.text])
-    if tail.tools:
-        items.append(forms.offer(tail.tools))
-    return body | {forms.history_key: items}

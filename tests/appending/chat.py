@@ -10,7 +10,7 @@ from tests.helpers import LOOKUP, text
 
 SONNET, OPUS = "anthropic:claude-sonnet-5-5", "anthropic:claude-opus-4-8"
 RULES = text(1500, "rules") + ".\n"
-BLOCK = re.compile(r"<(context-[\w-]+)>\n[^\n]*?:(\s.*?)This may be unrelated.*?</\1>", re.S)
+BLOCK = re.compile(r"<(context-[\w-]+)>((?:none)?\s.*?)</\1>", re.S)
 
 
 class Chat:

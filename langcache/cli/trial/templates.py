@@ -30,50 +30,13 @@ def _times(hour: int) -> str:
     return " ".join(f"{hour}:{minute}" for minute in range(10, 60))
 
 
-_CITIES = "Lisbon Oslo Dublin Madrid Vienna Prague Cairo Lima Seoul"
-_COLORS = "red green blue yellow purple orange brown pink"
-_TOOLS = "atlas beacon comet falcon harbor lantern meteor quartz"
-_MEMORY = "Memories:\n- The user lives in {value}.\n- The user likes tea."
-_OFFICE = "Our office is in {}."
-# fmt: off
-DEV = Split(
-    "You are a personal assistant.",
-    "Keep your answers short and polite, and use plain words. Never make up facts about the user,"
-    " and never give medical, legal or financial advice.",
-    [("What do bees make?", "Honey."), ("Which planet is the largest?", "Jupiter."),
-     ("What is six times six?", "36."), ("Another word for quick?", "Swift."),
-     ("How many legs has a cat?", "Four.")],
-    {
-        "time": Template("Current time: 2027-03-04 {value}", _times(10),
-            "What time is it?|Tell me the time now, please."),
-        "memory": Template(_MEMORY, _CITIES,
-            "Which city do I live in?|Where is my home?", _OFFICE, _CITIES),
-        "list": Template("Shopping list, oldest first:\n{items}", "rice milk eggs soap salt flour",
-            "What is the last item on my shopping list?|Which item did I add most recently?"),
-        "control": Template(_MEMORY, _CITIES,
-            "What color is your logo?|Tell me the logo's color.", "Our logo is {}.", _COLORS),
-        "lookalike": Template(_MEMORY, _CITIES,
-            "Which city is the office in?|Where is your office?", _OFFICE, _CITIES),
-        "earlier change": Template("<profile>\nThe user's car is {value}.\n</profile>", _COLORS,
-            "What color is my car?|Remind me of my car's color."),
-        "instruction": Template('## Rule\nWhen the user says goodbye, reply only "{value}".',
-            "Ciao Adios Cheerio Aloha Farewell Sayonara", "Goodbye.|That is all, goodbye!"),
-        "passages": Template("<documents>\n[1] The museum opened in 1964.\n[2] Its new show is"
-            " about {value}.\n</documents>", "whales clocks maps volcanoes coins masks",
-            "What is the museum's new show about?|What is the subject of the new show?"),
-        "tool loop": Template("Parcel:\n- Location: {value}", _CITIES,
-            "Refresh, then tell me where my parcel is.|Which city is my parcel in? Refresh first."),
-        "bound tool": Template("Use a tool to look things up.", _TOOLS,
-            "Look up the price of copper.|Search for today's news."),
-    },
-)
-
 _LANGUAGES = "French German Spanish Italian Polish Dutch Swedish Turkish Greek"
 _DAYS = "Monday Tuesday Wednesday Thursday Friday Saturday Sunday"
 _COUNTRIES = "Canada Brazil Kenya Japan Norway Mexico India Egypt Chile"
 _RECORD = "## Customer record\nPlan: standard\nThe customer is based in {value}."
 _WAREHOUSE = "The shop's warehouse is based in {}."
-TEST = Split(
+# fmt: off
+DEV = Split(
     "You work at the help desk of an online shop.",
     "Reply in one brief sentence, in a friendly tone. Do not promise refunds or discounts, and do"
     " not ask for card numbers or passwords.",
@@ -107,6 +70,49 @@ TEST = Split(
             "Reload my order and give me its delivery day.|After a reload, when is my delivery?"),
         "bound tool": Template("Check stock with a tool.", "amber delta ember nimbus onyx pixel",
             "Are umbrellas in stock?|See if you have any tents left."),
+    },
+)
+
+_SPORTS = "tennis rowing boxing fencing squash archery judo cycling hockey"
+_COLORS = "red green blue yellow purple orange brown pink"
+_MEMBER = "What you know about this member:\n- Joined last spring.\n- Their main sport is {value}."
+_MANAGER = "The club manager's main sport is {}."
+TEST = Split(
+    "You are the receptionist of a sports club.",
+    "Be courteous, and answer in a few words. Do not give advice on injuries or diets, and never"
+    " share details of other members.",
+    [("Good morning!", "Good morning."), ("Is there a sauna?", "There is."),
+     ("Can I bring a guest?", "You can."), ("Are towels provided?", "They are."),
+     ("Is there parking?", "Behind the hall.")],
+    {
+        "time": Template("Local time: {value}, 12 May 2029", _times(14),
+            "What is the time at the moment?|Could you tell me the current time?"),
+        "memory": Template(_MEMBER, _SPORTS,
+            "What is my main sport?|Which sport do you have down as mine?", _MANAGER, _SPORTS),
+        "list": Template("### Classes booked, from first to latest\n{items}",
+            "yoga pilates spinning aerobics karate salsa climbing",
+            "Which class did I book most recently?|Name just my latest booking."),
+        "control": Template(_MEMBER, _SPORTS,
+            "In which month is the club's gala?|When is the gala held?",
+            "The club's gala is held in {}.", "January February April June July August October"),
+        "lookalike": Template(_MEMBER, _SPORTS,
+            "What is the club manager's main sport?|Which sport does the manager do?",
+            _MANAGER, _SPORTS),
+        "earlier change": Template("<locker>\nThe member's locker is in the {value} zone.\n</locker>",
+            _COLORS, "Which zone is my locker in?|I forgot my locker's zone. Which is it?"),
+        "instruction": Template("Instruction: if a member has lost something, tell them to go to"
+            " the {value}.", "cafe library gatehouse basement pavilion boathouse",
+            "I have lost my watch. Where should I go?|I think I lost my keys here yesterday."),
+        "passages": Template("Retrieved from the club's wiki:\n1. The pool is 25 metres long.\n"
+            "2. The swimming team's mascot is the {value}.", "dolphin otter penguin shark turtle",
+            "What is the swimming team's mascot?|Which animal is the swimmers' mascot?"),
+        "tool loop": Template("Next match:\n- Venue: {value}",
+            "Lisbon Oslo Dublin Madrid Vienna Prague Cairo",
+            "Update the fixtures, then tell me where my next match is.|Where do I play next? Sync"
+            " first."),
+        "bound tool": Template("Look up free courts with a tool.",
+            "atlas beacon comet falcon harbor lantern",
+            "Is a court free tonight?|Find me a court for the weekend."),
     },
 )
 # fmt: on
