@@ -11,8 +11,8 @@ from msgspec.structs import replace
 from xxhash import xxh3_64_intdigest
 
 from langcache.appending.forms import forms_of, texts_in
-from langcache.appending.memory import IN_FRONT, OPENINGS, SENT, TEMPLATES, Sent, Template
-from langcache.appending.policy import Past, Reason, Request, block_age, choose_spans, described
+from langcache.appending.memory import IN_FRONT, OPENINGS, SENT, TEMPLATES, Sent, SentSpan, Template
+from langcache.appending.policy import Past, Reason, Request, block_age, choose_spans
 from langcache.appending.spans import Found, SystemText
 from langcache.appending.tool_policy import ToolChoice, choose_tools
 from langcache.appending.wording import tag_of
@@ -123,7 +123,7 @@ class Appender:
         tools = self._choose_tools(request, reason)
         if past and past.sent.tools.keys() != set(self._tools):
             reason = reason or tools.reason
-        spans = tuple(described(text, each, moved=each in moved) for each in found)
+        spans = tuple(SentSpan(each.span, text.hash_of(each), each in moved) for each in found)
         sent = Sent(
             agent=self._agent,
             at=int(now),

@@ -34,8 +34,6 @@ class SentSpan(NamedTuple):
 
     span: Span
     text: int
-    words: int
-    """A hash of its text without the readings, for a clock, and otherwise the same as `text`."""
     moved: bool
 
 
@@ -49,7 +47,7 @@ class Sent(Struct, frozen=True, array_like=True):
     at: int
     system: int
     fixed: int
-    """A hash of the system prompt outside `spans`."""
+    """See `SystemText.fixed_hash`."""
     spans: tuple[SentSpan, ...]
     block_age: int
     tools: dict[int, int]

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from langcache.appending import clocks
 from langcache.appending.memory import Sent, SentSpan, Template
 from langcache.appending.spans import Found, Span, SystemText
 from langcache.appending.units import learn
@@ -98,8 +97,8 @@ def choose_spans(
     if is_new := text.fixed_hash(found) != past.sent.fixed:
         known = text.find([*before, *dict(request.template.leads)])
         found, reason = _relearned(text, known, earlier_text())
-    found = [_unless_reworded(text, each, before.get(each.span)) for each in found]
-    changes = {each for each in found if _has_changed(text, each, before.get(each.span))}
+    unchanged = {(each.span, each.text) for each in past.sent.spans}
+    changes = {each for each in found if (each.span, text.hash_of(each)) not in unchanged}
     dropped = before.keys() - {each.span for each in found} if reason is None else set()
     changed = is_new or bool(changes)
 
@@ -126,13 +125,6 @@ def choose_spans(
     if not (reason or changes.issubset(moved)):
         reason = Reason.DEARER if past.kept else Reason.TOO_SHORT
     return TextChoice(found, moved, reason, teach)
-
-
-def described(text: SystemText, found: Found, *, moved: bool) -> SentSpan:
-    """Describe a span for the conversation's next request."""
-    own = text.text(found.lines)
-    words = clocks.masked(own) if found.span.is_clock else own
-    return SentSpan(found.span, text.hash(own), text.hash(words), moved)
 
 
 def block_age(spans: Sequence[SentSpan], request: Request) -> int:
@@ -166,14 +158,3 @@ def _relearned(
         return known, None if known else Reason.UNKNOWN
     learned = learn(old, text, known)
     return ([], Reason.HAND_OFF) if learned is None else (learned, None)
-
-
-def _unless_reworded(text: SystemText, found: Found, before: SentSpan | None) -> Found:
-    """A clock whose words change is none, since old readings must not appear beside new words."""
-    if before and found.span.is_clock and before.words != described(text, found, moved=False).words:
-        return Found(found.lines, replace(found.span, is_clock=False))
-    return found
-
-
-def _has_changed(text: SystemText, found: Found, before: SentSpan | None) -> bool:
-    return before is None or before.text != text.hash(text.text(found.lines))

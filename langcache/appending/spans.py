@@ -77,6 +77,10 @@ class SystemText:
         """Hash a text under the key."""
         return xxh3_64_intdigest(text.encode(), self.seed)
 
+    def hash_of(self, found: Found) -> int:
+        """Hash a span's text."""
+        return self.hash(self.text(found.lines))
+
     def chars(self, lines: range) -> slice:
         """Find where these lines lie in `whole`, from the end of the line before."""
         return slice(max(0, self.offsets[lines.start] - 1), self.offsets[lines.stop])
@@ -86,11 +90,12 @@ class SystemText:
         return self.whole[self.chars(lines)]
 
     def fixed_hash(self, found: Iterable[Found]) -> int:
-        """Hash all that lies outside these spans."""
+        """Hash all that lies outside these spans, and the words around their clocks' readings."""
         pieces, at = [], 0
         for each in found:
             chars = self.chars(each.lines)
             pieces.append(self.whole[at : chars.start])
+            pieces.append(clocks.masked(self.whole[chars]) if each.span.is_clock else "")
             at = chars.stop
         return self.hash("\0".join([*pieces, self.whole[at:]]))
 
