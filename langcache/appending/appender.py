@@ -2,8 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from itertools import chain, takewhile
-from operator import attrgetter
+from itertools import chain
 from typing import Any, NamedTuple
 
 import msgspec
@@ -213,16 +212,18 @@ class Appender:
         self, past: Past | None, replies: Sequence[Metadata], snapshot: Snapshot
     ) -> Request:
         prompt, template = self._prompt, snapshot.get(TEMPLATES, self._site) or Template()
+        history = prompt.history
+        earlier = history.tokens_before(history.reply_end(prompt.turn) + 1)
         # A reply with other metadata may only have come from another worker or agent.
         is_own = past is not None and past.age == 1 and not self._context.simulated
         has_record = any(replies[-1:]) and (APPENDED in replies[-1] or not is_own)
         return Request(
             template,
             past,
-            is_bound=self._route.rules.binds_thinking and "thinking" in prompt.history.first,
+            is_bound=self._route.rules.binds_thinking and "thinking" in history.first,
             keeps_stamps=has_record if prompt.turn else not template.loses_records,
             is_repeated=not prompt.turn and bool(snapshot.get(OPENINGS, self._opening_key())),
-            turn_tokens=_latest_words(prompt.history),
+            turn_tokens=0 if self._turns.has_results(prompt.turn) else history.tokens - earlier,
         )
 
     def _unsealed(self, metadata: Metadata) -> Sent | None:
@@ -290,12 +291,6 @@ class Appender:
         of = self._key.name(self._agent.to_bytes(8), "\0".join(stamp.words))
         is_stamped = any(stamp.words) and writer.stamp(stamp, choices.replies, self._turn or 0, of)
         return Readings(stamp.readings, of) if is_stamped else None
-
-
-def _latest_words(history: Section) -> int:
-    """Count the tokens of the user's latest words."""
-    words = sum(1 for _ in takewhile(attrgetter("from_user"), reversed(history.blocks)))
-    return history.tokens - history.tokens_before(len(history.blocks) - words)
 
 
 def _same_head(one: Sent, other: Sent) -> bool:

@@ -124,25 +124,16 @@ def _unit(text: SystemText, change: _Change, fences: Sequence[Fence], reach: int
     """The changed lines, with the tags, the rest of the list and the heading around them."""
     lines = change.lines
     if change.is_clock:  # it is repeated in every turn, so it takes only its own line along
-        return _line_start(text, lines)
+        return lines
     fenced = _fenced(text, lines, fences, reach)
     if fenced == lines:
-        fenced = _listed(text, _line_start(text, lines), reach)
+        fenced = _listed(text, lines, reach)
     start, stop = fenced.start, fenced.stop
     if _is_heading(text.lines[start - 1]) and not text.text(fenced).lstrip().startswith("#"):
         start -= 1
     elif start > 1 and text.lines[start - 1].isspace() and _is_title(text.lines[start - 2]):
         start -= 2
     return range(start, stop + (stop < len(text.lines) and _closes(text.lines[stop])))
-
-
-def _line_start(text: SystemText, lines: range) -> range:
-    """A sentence takes along the label that opens its line."""
-    start = lines.start
-    while text.lines[start - 1].endswith(" "):
-        start -= 1
-    is_labelled = start < lines.start and LABEL.match(text.lines[start])
-    return range(start, lines.stop) if is_labelled else lines
 
 
 def _fenced(text: SystemText, lines: range, fences: Sequence[Fence], reach: int) -> range:
