@@ -2,13 +2,14 @@
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from itertools import chain
+from functools import partial
 from typing import Any, NamedTuple
 
 import msgspec
 from msgspec.structs import replace
 from xxhash import xxh3_64_intdigest
 
+from langcache.appending.clocks import Stamp
 from langcache.appending.forms import forms_of, texts_in
 from langcache.appending.memory import IN_FRONT, OPENINGS, SENT, TEMPLATES, Sent, SentSpan, Template
 from langcache.appending.policy import Past, Reason, Request, block_age, choose_spans
@@ -17,7 +18,7 @@ from langcache.appending.tool_policy import ToolChoice, choose_tools
 from langcache.appending.wording import tag_of
 from langcache.appending.writer import Tail, Turns, Writer
 from langcache.planning.context import CallContext, Route, Settings
-from langcache.planning.prompt import Prompt, Section
+from langcache.planning.prompt import Prompt
 from langcache.planning.rules import HOUR
 from langcache.planning.sites import site_key
 from langcache.planning.tables import TEXTS, Key, Snapshot, Update
@@ -26,7 +27,6 @@ from langcache.records.keys import ReplyKey
 from langcache.records.replies import (
     APPENDED,
     Metadata,
-    Readings,
     appended_record,
     replies_of,
     sealed_in,
@@ -86,9 +86,10 @@ class Appender:
         assert items
         self._items, self._turns = items, Turns(self._forms, prompt, items["messages"])
         origin, refused = context.origin, context.allowed.without
-        self._agent = _hash(f"{origin.tenant}\0{origin.path}\0{origin.agent}".encode(), key)
+        keyed = partial(xxh3_64_intdigest, seed=key.seed)
+        self._agent = keyed(f"{origin.tenant}\0{origin.path}\0{origin.agent}".encode()).to_bytes(8)
         self._site = site_key(prompt, context) + route.key
-        self._tools = self._names(prompt.tools)
+        self._tools = [keyed(block.own.to_bytes(8)) for block in prompt.tools.blocks]
         is_open = AFTER_RESULTS not in refused and self._forms.takes_more_after_results(body)
         self._turn = self._turns.open(after_results=is_open)
 
@@ -104,16 +105,12 @@ class Appender:
         replies = replies_of(messages)
         replies = replies if len(replies) == self._prompt.turn else []
         ttl = HOUR if settings.keep_alive else self._route.rules.lifetimes(settings.ttl)[0]
-        earlier = self._earlier(replies, snapshot, now, ttl)
-        request = self._request(next(earlier, None), replies, snapshot)
+        earlier = partial(self._earlier, replies, snapshot, now, ttl)
+        request = self._request(next(earlier(), None), replies, snapshot)
         past, text = request.past, SystemText(texts_in(self._items["system"]), self._key.seed)
 
         def earlier_text() -> SystemText | None:
-            held = (
-                snapshot.get(TEXTS, (self._agent, each.sent.fixed))
-                for each in chain([past], earlier)
-                if each
-            )
+            held = (snapshot.get(TEXTS, (self._agent, each.sent.fixed)) for each in earlier())
             return next((SystemText(each, text.seed) for each in held if each is not None), None)
 
         found, moved, reason, teach_spans = choose_spans(text, request, earlier_text)
@@ -124,9 +121,8 @@ class Appender:
             reason = reason or tools.reason
         spans = tuple(SentSpan(each.span, text.hash_of(each), each in moved) for each in found)
         sent = Sent(
-            agent=self._agent,
             at=int(now),
-            system=text.hash(text.whole),
+            head=text.hash(f"{sorted(self._tools)}{text.whole}"),
             fixed=text.fixed_hash(found),
             spans=spans,
             block_age=self._with_room(block_age(spans, request)) if moved else 0,
@@ -139,7 +135,11 @@ class Appender:
             has_gaps = taught.has_gaps or (past is not None and past.age > 1)
             return replace(taught, has_gaps=has_gaps, loses_records=not request.keeps_stamps)
 
-        updates = self._remember(self._history_key(len(self._prompt.history.blocks)), text, sent)
+        updates = [
+            SENT.put(self._history_key(len(self._prompt.history.blocks)), sent),
+            # Any prompt with the same fixed text will do to learn from, so one is kept of them all.
+            TEXTS.put((self._agent, sent.fixed), text.texts, weight=sys.getsizeof(text.whole)),
+        ]
         if not self._prompt.turn:
             updates.append(OPENINGS.put(self._opening_key(), True, self._route.rules.ttls[0]))
         elif self._context.kind == "call":
@@ -150,7 +150,13 @@ class Appender:
         """Build the request, and the record that its reply is to carry."""
         sent, past, turn = choices.sent, choices.request.past, self._prompt.turn
         writer = Writer(self._forms, self._items, self._turns)
-        readings = self._write_text(writer, choices) if choices.moved else None
+        stamp = Stamp() if choices.request.keeps_stamps else None
+        if choices.moved:
+            writer.move(choices.text, choices.moved, self._key.suffix, turn - sent.block_age, stamp)
+        readings = None
+        if stamp and stamp.readings:
+            of = self._key.name(self._agent, "\0".join(stamp.words))
+            readings = writer.stamp(stamp, choices.replies, self._turn or 0, of)
         ages = enumerate(sent.tools[tool] for tool in self._tools)
         later = {index: turn - age for index, age in ages if age != IN_FRONT}
         writer.offer(later, go_last=sent.tools_go_last)
@@ -158,12 +164,12 @@ class Appender:
         newly = [f"+{self._prompt.tools.blocks[at].name}" for at in later if later[at] == turn]
         text_form = AFTER_RESULTS if self._turns.has_results(self._turn or 0) else TEXT
         sealer, packed = self._key.sealer, msgspec.msgpack.encode(sent)
-        sealed = sealer.seal(packed, self._agent.to_bytes(8)) if sealer else ""
+        sealed = sealer.seal(packed, self._agent) if sealer else ""
         binds = moves and self._route.rules.binds_thinking
         return Appended(
             body=writer.body(self._body) if moves else self._body,
             tail=writer.tail,
-            kept_head=past is not None and _same_head(past.sent, sent),
+            kept_head=past is not None and past.sent.head == sent.head,
             moved=", ".join(["system prompt"] * bool(choices.moved) + newly) or None,
             reason=choices.reason,
             form=TOOLS if later else text_form if moves else None,
@@ -172,32 +178,11 @@ class Appender:
             finish=writer.finish,
         )
 
-    def assume(
-        self, system: Section | None, tools: Section | None, age: int, at: float, snapshot: Snapshot
-    ) -> list[Update]:
-        """Remember an earlier request that was sent as written, unless it is known already."""
-        key = dict(self._earlier_keys()).get(age)
-        if key is None or snapshot.get(SENT, key) is not None:
-            return []
-        text = SystemText([block.text for block in system.blocks] if system else [], self._key.seed)
-        fixed, ages = text.fixed_hash(()), dict.fromkeys(self._names(tools), IN_FRONT)
-        sent = Sent(self._agent, int(at), fixed, fixed, (), 0, ages, False)
-        return self._remember(key, text, sent)
-
-    def _remember(self, key: bytes, text: SystemText, sent: Sent) -> list[Update]:
-        """Any prompt with the same fixed text will do to learn from, so one is kept of them all."""
-        kept = TEXTS.put((self._agent, sent.fixed), text.texts, weight=sys.getsizeof(text.whole))
-        return [SENT.put(key, sent), kept]
-
-    def _names(self, tools: Section | None) -> list[int]:
-        return [_hash(block.own.to_bytes(8), self._key) for block in tools.blocks] if tools else []
-
     def _earlier(
         self, replies: Sequence[Metadata], snapshot: Snapshot, now: float, ttl: float
     ) -> Iterator[Past]:
         """Replies outrank the store, which may not have seen the latest turn."""
         prompt, route = self._prompt, self._route
-        would_carry = self._context.simulated and any(replies[-1:])
         for age, key in self._earlier_keys():
             carried = self._unsealed(replies[-age]) if replies else None
             if sent := carried or snapshot.get(SENT, key):
@@ -205,8 +190,8 @@ class Appender:
                 rates = rates if rates and rates.input else route.rules.usual_rates
                 kept = prompt.head_tokens + prompt.history.tokens_before(prompt.history.replies[-1])
                 is_cached = kept >= route.rules.min_tokens and now - sent.at <= ttl * age
-                is_carried = carried is not None or would_carry
-                yield Past(sent, age, is_carried, kept * is_cached, 1 - rates.read / rates.input)
+                discount = 1 - rates.read / rates.input
+                yield Past(sent, age, carried is not None, kept * is_cached, discount)
 
     def _request(
         self, past: Past | None, replies: Sequence[Metadata], snapshot: Snapshot
@@ -228,7 +213,7 @@ class Appender:
 
     def _unsealed(self, metadata: Metadata) -> Sent | None:
         sealer, sealed = self._key.sealer, sealed_in(metadata)
-        data = sealer.unseal(sealed, self._agent.to_bytes(8)) if sealer and sealed else None
+        data = sealer.unseal(sealed, self._agent) if sealer and sealed else None
         return msgspec.msgpack.decode(data, type=Sent) if data else None
 
     def _earlier_keys(self) -> Iterator[tuple[int, bytes]]:
@@ -243,7 +228,7 @@ class Appender:
         """Keyed, since a short history could be guessed from its hash."""
         thread = str(self._context.origin.thread).encode()
         end = self._prompt.history.blocks[length - 1].digest
-        return self._prompt.digest(self._agent.to_bytes(8) + self._route.key + end + thread)
+        return self._prompt.digest(self._agent + self._route.key + end + thread)
 
     def _why_no_text(self) -> Reason | None:
         prompt, tag = self._prompt, tag_of(self._key.suffix, 0)
@@ -283,19 +268,3 @@ class Appender:
         turn = self._prompt.turn
         stays = 0 < age <= turn and self._turns.slot(turn - age) is not None
         return age if stays else turn - (self._turn or 0)
-
-    def _write_text(self, writer: Writer, choices: Choices) -> Readings | None:
-        """Returns any clock readings that the latest turn is to keep."""
-        turn, stamps = self._prompt.turn - choices.sent.block_age, choices.request.keeps_stamps
-        stamp = writer.move(choices.text, choices.moved, self._key.suffix, turn, stamps=stamps)
-        of = self._key.name(self._agent.to_bytes(8), "\0".join(stamp.words))
-        is_stamped = any(stamp.words) and writer.stamp(stamp, choices.replies, self._turn or 0, of)
-        return Readings(stamp.readings, of) if is_stamped else None
-
-
-def _same_head(one: Sent, other: Sent) -> bool:
-    return one.system == other.system and one.tools.keys() == other.tools.keys()
-
-
-def _hash(data: bytes, key: ReplyKey) -> int:
-    return xxh3_64_intdigest(data, key.seed)

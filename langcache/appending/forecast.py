@@ -12,7 +12,7 @@ from langcache.planning.context import Settings
 from langcache.planning.planner import Plan
 from langcache.planning.prompt import CHARS_PER_TOKEN
 from langcache.planning.rules import DAY
-from langcache.planning.tables import TEXTS, Snapshot, Table
+from langcache.planning.tables import Snapshot, Table
 from langcache.planning.usage import Usage
 from langcache.state.store import Store
 
@@ -39,10 +39,7 @@ def appended_usage(
 
     `shadow` keeps what the option would have remembered.
     """
-    lookup, previous = plan.lookup, plan.lookup.previous
-    if previous and (age := lookup.given.turn - previous.turn) > 0:
-        system, tools = (real.get(TEXTS, name) for name in previous.digests[1::-1])
-        shadow.commit(appender.assume(system, tools, age, previous.timing.started, shadow))
+    lookup = plan.lookup
     choices = appender.choose(messages, shadow, settings, lookup.now)
     sent, ttl = choices.sent, plan.ttl or lookup.route.rules.ttls[0]
     head = repr(_front(sent)).encode() + lookup.route.key
@@ -68,18 +65,14 @@ def _usage(plan: Plan, choices: Choices, sent: Sent, ttl: int, *, is_head_warm: 
     ages = list(zip(sent.tools.values(), prompt.tools.sizes(), strict=False))
     later = sum(size for age, size in ages if age != IN_FRONT)
     newest = sum(size for age, size in ages if age == 0 or (age > 0 and sent.tools_go_last))
-    frame = FRAME_TOKENS * len(moved)
-    stamps = prompt.turn * (text + frame) * stays
-    size, prompt = prompt.tokens + frame + stamps, prompt.changed(open_turn=not stays)
+    size, prompt = prompt.tokens + FRAME_TOKENS * len(moved), prompt.changed(open_turn=not stays)
     read = prompt.head_tokens - text - later if is_head_warm else 0
     is_warm = past is not None and lookup.now - past.sent.at <= ttl * past.age
     if past and is_warm and (past.age > 1 or _front(past.sent) == _front(sent)):
         for place in turn_ends(prompt, _shared(plan))[:1]:
-            read = max(read, prompt.prefixes[place].tokens - text - newest + stamps)
-    end = (
-        prompt.prefixes[prompt.end].tokens - text - newest * sent.tools_go_last if prompt.end else 0
-    )
-    end += stamps + (text + frame) * stays
+            read = max(read, prompt.prefixes[place].tokens - text - newest)
+    tail = text * (not stays) + newest * sent.tools_go_last
+    end = prompt.prefixes[prompt.end].tokens - tail if prompt.end else 0
     read = read - rules.rounding // 2 if read >= rules.min_tokens else 0
     return usage_of(size, max(0, read), [(end, ttl)] * bool(rules.max_marks), rules.min_tokens)
 

@@ -26,7 +26,6 @@ _TEXT_HOLDERS = ("text", "content", "parts")
 class Forms:
     """The forms of a dialect that takes neither text nor tools, and the base of the others."""
 
-    history_key = "messages"
     takes_text = False
     """Whether the history can hold text of ours."""
     plain_tools: tuple[str | None, ...] = ()
@@ -148,14 +147,9 @@ class ChatForms(Forms):
     takes_text = True
     plain_tools = ("function",)
 
-    def __init__(self, dialect: Chat) -> None:
-        super().__init__(dialect)
-        self.history_key = dialect.history_key
-        self._at_openai = OpenAIChat.at_home(dialect.endpoint)
-
     def takes_tools(self, body: Json) -> bool:
         """Gateways and other hosts may ignore `additional_tools` without a word."""
-        if not (self._at_openai and isinstance(self.dialect, Responses)):
+        if not (isinstance(self.dialect, Responses) and OpenAIChat.at_home(self.dialect.endpoint)):
             return False
         deferred = any(tool.get("defer_loading") for tool in body.get("tools") or ())
         return not deferred and body.get("tool_choice") in (None, "auto", "required")
@@ -167,7 +161,8 @@ class ChatForms(Forms):
         part = {"type": self.dialect.text_type, "text": text}
         if self.has_results(item):
             # OpenAI keeps a tool loop's reasoning only until the next message from the user.
-            return [item, {"role": "developer" if self._at_openai else "user", "content": [part]}]
+            role = "developer" if OpenAIChat.at_home(self.dialect.endpoint) else "user"
+            return [item, {"role": role, "content": [part]}]
         own = item["content"]
         own = [{**part, "text": own}] * bool(own) if isinstance(own, str) else own
         return [{**item, "content": [part, *own]}]
@@ -179,7 +174,6 @@ class ChatForms(Forms):
 class GeminiForms(Forms):
     """Gemini's own API."""
 
-    history_key = "contents"
     takes_text = True
 
     def has_results(self, item: Json) -> bool:

@@ -43,9 +43,9 @@ class Sent(Struct, frozen=True, array_like=True):
     Replies carry it sealed, and users store those, so it changes only with the record's format.
     """
 
-    agent: int
     at: int
-    system: int
+    head: int
+    """A hash of the system prompt as written, and of the tools in any order."""
     fixed: int
     """See `SystemText.fixed_hash`."""
     spans: tuple[SentSpan, ...]

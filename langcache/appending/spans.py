@@ -13,6 +13,8 @@ from langcache.appending import clocks
 
 LONG_LINE = 400
 """Characters. A longer line is taken sentence by sentence, since it may be the whole prompt."""
+SHORT_LINE = 80
+"""Characters. A heading is no longer, and so little text between two changes does not part them."""
 EDGE = 0
 """In place of a line's hash: the start or the end of the prompt."""
 LABEL = re.compile(r"\s*(?:[-*•] )?[^\W\d][^:\n]{0,60}:(?=\s)")
@@ -112,16 +114,20 @@ class SystemText:
                 found.append(Found(lines, span))
         return sorted(found, key=lambda each: each.lines.start)
 
-    def span_of(self, lines: range, *, first: bool, last: bool, is_clock: bool) -> Span:
+    def described(self, lines: range, is_clock: bool) -> Found:
         """Describe these lines, which include their blanks, so that `find` finds them again.
 
-        The lines around may be another user's next time. So if `first` or `last` is set, the
-        span's own line at that end serves as an anchor too.
+        The lines around may be another user's next time. So the span's own line at an end serves
+        as an anchor too, if it is a tag, a title or a labelled value.
         """
-        own = [index for index in lines if not self.lines[index].isspace()]
-        starts = self._anchors(lines.start - 1, own[0] if own and first else None, False)
-        ends = self._anchors(lines.stop, own[-1] if own and last else None, True)
-        return Span(starts, ends, is_clock)
+        own = {at: line for at in lines if (line := self.lines[at].strip())}
+        first, last = min(own, default=None), max(own, default=None)
+        if first is not None and last is not None:
+            is_value = is_clock or (first == last and LABEL.match(own[first] + " "))
+            first = first if is_value or own[first][0] == "<" or is_title(own[first]) else None
+            last = last if is_value or own[last].startswith("</") else None
+        starts = self._anchors(lines.start - 1, first, False)
+        return Found(lines, Span(starts, self._anchors(lines.stop, last, True), is_clock))
 
     def with_blanks(self, lines: range) -> range:
         """Widen a run of lines over the blank ones around it, which come and go with it."""
@@ -178,6 +184,12 @@ class SystemText:
 def touch(one: range, other: range) -> bool:
     """Whether two runs of lines overlap, or have no line between them."""
     return one.start <= other.stop and other.start <= one.stop
+
+
+def is_title(line: str) -> bool:
+    """Whether a line is a Markdown heading, or short and ends in a colon."""
+    words = line.strip()
+    return len(words) <= SHORT_LINE and (words.startswith("#") or words.endswith((":", ":**")))
 
 
 def _label(line: str) -> str:

@@ -7,7 +7,7 @@ from difflib import SequenceMatcher
 from typing import NamedTuple
 
 from langcache.appending import clocks
-from langcache.appending.spans import LABEL, Found, SystemText, touch
+from langcache.appending.spans import LABEL, SHORT_LINE, Found, SystemText, is_title, touch
 from langcache.planning.order import common_length
 
 MAX_LINES_ALIGNED = 1000
@@ -16,15 +16,12 @@ MAX_SPANS = 6
 """A prompt that changes in more places is hard to read through pointers, so they become one."""
 SMALL_UNIT = 1500
 """Characters. So much fixed text moves with a change, if that keeps a list or a tag whole."""
-SHORT_LINE = 80
-"""Characters. A heading is no longer, and so little text between two changes does not part them."""
 
 _MARKUP = re.compile(r"<(/?)([A-Za-z_][\w.:-]*)(?:\s[^<>]{0,300})?>|^[ \t]*(```|~~~).*", re.M)
 _ITEM = re.compile(r"[ \t]+\S|[-*•+] |\d+[.)] |\[|\|")
 _RULE = re.compile(r"\W{3,}$|\W*(BEGIN|START|END)\b")
 # In a line that is no item of a list, such as a memory.
 _IDENTITY = re.compile(r"(?im)^(?![-*•] ).*?\b(you are|you're|your (name|role) is|act as)\b")
-_NEW_ROLE = re.compile(r"(?i)\b(you are now (the|an?) )")
 
 
 class Fence(NamedTuple):
@@ -67,7 +64,7 @@ def learn(old: SystemText, new: SystemText, known: Sequence[Found]) -> list[Foun
     merged = _merged(new, units, max(SHORT_LINE, size // 2))
     if any(len(each.lines) == len(new.lines) for each in merged):
         return None
-    return [each.known or _described(new, each) for each in merged]
+    return [each.known or new.described(each.lines, each.is_clock) for each in merged]
 
 
 def fences_in(text: str) -> list[Fence]:
@@ -109,15 +106,12 @@ def _holds(found: Found, change: _Change) -> bool:
 
 
 def _renames(text: SystemText, change: _Change, fences: Sequence[Fence]) -> bool:
-    """Whether the change covers the first statement of who the model is, or gives it a new role."""
-    chars, first = text.chars(change.lines), _IDENTITY.search(text.whole)
-    for said in first, _NEW_ROLE.search(text.whole, chars.start, chars.stop):
-        if change.is_clock or not (said and chars.start <= said.start(1) < chars.stop):
-            continue
-        # Retrieved text may say "you are" too, but it does not open a prompt.
-        if said.start(1) < SHORT_LINE or not fences_around(slice(*said.span(1)), fences):
-            return True
-    return False
+    """Whether the change covers the first statement of who the model is."""
+    chars, said = text.chars(change.lines), _IDENTITY.search(text.whole)
+    if change.is_clock or not (said and chars.start <= said.start(1) < chars.stop):
+        return False
+    # Retrieved text may say "you are" too, but it does not open a prompt.
+    return said.start(1) < SHORT_LINE or not fences_around(slice(*said.span(1)), fences)
 
 
 def _unit(text: SystemText, change: _Change, fences: Sequence[Fence], reach: int) -> range:
@@ -131,7 +125,7 @@ def _unit(text: SystemText, change: _Change, fences: Sequence[Fence], reach: int
     start, stop = fenced.start, fenced.stop
     if _is_heading(text.lines[start - 1]) and not text.text(fenced).lstrip().startswith("#"):
         start -= 1
-    elif start > 1 and text.lines[start - 1].isspace() and _is_title(text.lines[start - 2]):
+    elif start > 1 and text.lines[start - 1].isspace() and is_title(text.lines[start - 2]):
         start -= 2
     return range(start, stop + (stop < len(text.lines) and _closes(text.lines[stop])))
 
@@ -162,18 +156,13 @@ def _listed(text: SystemText, lines: range, reach: int) -> range:
     return wider if len(text.text(wider)) - len(text.text(lines)) <= reach else lines
 
 
-def _is_title(line: str) -> bool:
-    words = line.strip()
-    return len(words) <= SHORT_LINE and (words.startswith("#") or words.endswith((":", ":**")))
-
-
 def _is_heading(line: str) -> bool:
     """A title, or another short line that is neither a sentence, an item, a value nor a tag."""
     words = line.strip()
     if not words or len(words) > SHORT_LINE or words.startswith("<"):
         return False
     is_bare = not (_ITEM.match(line) or LABEL.match(line) or words.endswith(tuple(".!?;,。")))
-    return is_bare or _is_title(line)
+    return is_bare or is_title(line)
 
 
 def _closes(line: str) -> bool:
@@ -200,12 +189,3 @@ def _belong_together(text: SystemText, one: _Change, other: _Change, gap: int) -
 def _joined(one: _Change, other: _Change, may_be_clock: bool = True) -> _Change:
     lines = range(one.lines.start, max(one.lines.stop, other.lines.stop))
     return _Change(lines, may_be_clock and one.is_clock and other.is_clock)
-
-
-def _described(text: SystemText, unit: _Change) -> Found:
-    own = [text.lines[index].strip() for index in unit.lines if not text.lines[index].isspace()]
-    is_value = unit.is_clock or (len(own) == 1 and bool(LABEL.match(own[0] + " ")))
-    first = is_value or any(line.startswith("<") or _is_title(line) for line in own[:1])
-    last = is_value or any(line.startswith("</") for line in own[-1:])
-    span = text.span_of(unit.lines, first=first, last=last, is_clock=unit.is_clock)
-    return Found(unit.lines, span)

@@ -1,17 +1,17 @@
 """Writes the chosen arrangement onto a copy of a request."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from langcache.appending import wording
-from langcache.appending.clocks import Stamp
+from langcache.appending.clocks import Stamp, masked
 from langcache.appending.forms import Forms, with_texts
 from langcache.appending.spans import Found, SystemText
 from langcache.appending.units import fences_around, fences_in
 from langcache.planning.prompt import CHARS_PER_TOKEN, Prompt
 from langcache.providers.base import Items, Json
-from langcache.records.replies import Metadata, readings_in
+from langcache.records.replies import Metadata, Readings, readings_in
 
 
 class Tail(NamedTuple):
@@ -72,17 +72,17 @@ class Writer:
         self.tail = Tail()
 
     def move(
-        self, text: SystemText, moved: Sequence[Found], suffix: str, turn: int, *, stamps: bool
-    ) -> Stamp:
-        """Put a pointer in place of each span, and its block in `turn` or else in the stamp."""
+        self, text: SystemText, moved: Sequence[Found], suffix: str, turn: int, stamp: Stamp | None
+    ) -> None:
+        """Put a pointer in place of each span, and its block in `turn`, or a clock's in `stamp`."""
         tags = [wording.tag_of(suffix, number) for number in range(len(moved))]
         pointers = [(each.lines, wording.pointer(t)) for each, t in zip(moved, tags, strict=True)]
         self._items["system"] = with_texts(self._items["system"], iter(text.replaced(pointers)))
-        fences, blocks, stamp = fences_in(text.whole), [], Stamp()
+        fences, blocks = fences_in(text.whole), []
         for each, tag in zip(moved, tags, strict=True):
             own, around = text.text(each.lines), fences_around(text.chars(each.lines), fences)
             opening, closing = wording.frame(tag, own, around)
-            if stamps and each.span.is_clock:
+            if stamp and each.span.is_clock and masked(own) != own:
                 stamp.add(opening, own, closing)
             else:
                 blocks.append(opening + own + closing)
@@ -90,21 +90,22 @@ class Writer:
             self.tail = Tail("\n".join(blocks) + wording.CLOSING)
         elif blocks:
             self._texts[turn].append("\n".join(blocks) + wording.CLOSING)
-        return stamp
 
-    def stamp(self, stamp: Stamp, replies: Sequence[Metadata], turn: int, of: str) -> bool:
+    def stamp(
+        self, stamp: Stamp, replies: Sequence[Metadata], turn: int, of: str
+    ) -> Readings | None:
         """Put back the readings that earlier turns were sent with, and the current ones in `turn`.
 
-        Returns whether the latest turn got any. A tool's result needs none while they hold.
+        Returns any that the latest turn got. A tool's result needs none while they hold.
         """
         last = None
         for earlier, readings in readings_in(replies[:turn], of):
             if stamp.takes(readings):
                 self._texts[earlier].insert(0, stamp.text(last := readings))
         if last == stamp.readings and self._turns.has_results(turn):
-            return False
+            return None
         self._texts[turn].insert(0, stamp.text(stamp.readings))
-        return turn == self._turns.latest
+        return Readings(stamp.readings, of) if turn == self._turns.latest else None
 
     def offer(self, turns: Mapping[int, int], *, go_last: bool) -> None:
         """Take the tools at these indexes out of the list, and offer each in its turn."""
@@ -118,35 +119,30 @@ class Writer:
 
     def body(self, given: Json) -> Json:
         """Build the request so far, without its tail."""
-        forms, turns, items = self._forms, self._turns, self._items["messages"]
-        runs: dict[int, list[Json]] = {}
-        for turn, texts in self._texts.items():
-            if (slot := turns.slot(turn)) is not None:
-                runs[slot] = with_blocks(forms, items[slot], texts)
-        for turn, tools in self._offers.items():
-            end = turns.end(turn)
-            assert end is not None
-            runs[end] = [*runs.get(end, [items[end]]), forms.offer(tools)]
-        messages = [each for at, item in enumerate(items) for each in runs.get(at, (item,))]
-        return forms.dialect.assemble(given, self._items | {"messages": messages})
+        texts = {self._turns.slot(turn): each for turn, each in self._texts.items()}
+        tools = {self._turns.end(turn): each for turn, each in self._offers.items()}
+        history = []
+        for at, item in enumerate(self._items["messages"]):
+            history.append(item)
+            self._add(history, texts.get(at, ()), tools.get(at, ()))
+        return self._forms.dialect.assemble(given, self._items | {"messages": history})
 
     def finish(self, body: Json) -> Json:
         """Add the tail to the request, once its markers are in place."""
-        forms, tail = self._forms, self.tail
-        if any(tail):
-            items = list(body[forms.history_key])
-            if tail.text:
-                slot = next(at for at in reversed(range(len(items))) if is_input(items[at]))
-                items[slot : slot + 1] = with_blocks(forms, items[slot], [tail.text])
-            if tail.tools:
-                items.append(forms.offer(tail.tools))
-            body = body | {forms.history_key: items}
-        return forms.finish(body, self._offered) if self._offered else body
+        if any(self.tail):
+            items = self._forms.dialect.split(body)
+            assert items
+            history = list(items["messages"])
+            self._add(history, filter(None, [self.tail.text]), self.tail.tools)
+            body = self._forms.dialect.assemble(body, {**items, "messages": history})
+        return self._forms.finish(body, self._offered) if self._offered else body
 
-
-def with_blocks(forms: Forms, item: Json, texts: Sequence[str]) -> list[Json]:
-    """Put blocks into the item that `Turns.slot` chose."""
-    if forms.has_results(item):
-        return forms.with_text(item, "\n".join(texts) + wording.AFTER_RESULTS)
-    # Some servers join the parts of a message with nothing between them.
-    return forms.with_text(item, "\n".join(texts) + "\n\n")
+    def _add(self, history: list[Json], texts: Iterable[str], tools: Sequence[Json]) -> None:
+        """Add to the last turn of `history`, so that a tail which stays is sent again as it was."""
+        for text in texts:
+            at = next(at for at in reversed(range(len(history))) if is_input(history[at]))
+            # Some servers join the parts of a message with nothing between them.
+            ending = wording.AFTER_RESULTS if self._forms.has_results(history[at]) else "\n\n"
+            history[at : at + 1] = self._forms.with_text(history[at], text + ending)
+        if tools:
+            history.append(self._forms.offer(tools))

@@ -278,15 +278,18 @@ def test_an_older_claude_keeps_its_tool_turns_thinking(fake):
 @pytest.mark.parametrize("spec", [OPUS, "openai:gpt-6.2-sol"])
 @pytest.mark.parametrize("prompt", [at, lambda number: remembering(text(40, number))])
 def test_the_forecast_is_near_what_the_option_costs(spec, prompt):
-    def report(**settings):
+    def later_calls(**settings):
+        """The forecast learns of a call site's first change one turn late."""
         chat = Chat(FakeProvider(), spec, **settings)
         for number in range(24):
             chat.start_again() if number == 12 else None
             chat.turn(prompt(number), ["lookup"], calls=number % 3 < 2, size=800)
-        return chat.cache.report()
+        return chat.cache.report().calls[3:]
 
-    forecast = report(append_only=False, mode="observe").forecast["append_only"]
-    assert forecast == pytest.approx(report().input_cost_usd, rel=0.1)
+    observed = later_calls(append_only=False, mode="observe")
+    forecast = sum(call.append_only_input_cost_usd for call in observed)
+    real = sum(call.input_cost_usd for call in later_calls())
+    assert forecast == pytest.approx(real, rel=0.02)
 
 
 def test_on_request_shows_what_was_sent_and_cannot_change_it(fake):
@@ -301,3 +304,33 @@ def test_a_thread_goes_on_once_the_option_is_off(fake):
         chat.turn(at(minute))
     chat.workers = [LangCache(clock=fake.clock, mode="off")]
     assert blocks(chat.turn(at(2))) == []
+
+
+@pytest.mark.parametrize("calls", [False, True])
+def test_a_block_that_stays_beside_a_stamp_is_sent_again_as_it_was(calls, fake):
+    chat, cities = Chat(fake, SONNET), [*CITIES[:3], *["Cairo"] * 3]
+    prompts = [f"Time: 09:0{n}\n{remembering(city)}" for n, city in enumerate(cities)]
+    sent = [chat.turn(prompt, ["lookup"], calls=calls) for prompt in prompts]
+    assert [len(each.thinking) for each in sent[3:]] == [1, 2, 3]
+
+
+@pytest.mark.parametrize("calls", [False, True])
+def test_the_blocks_of_a_turn_share_one_closing_sentence(calls, fake):
+    chat = Chat(fake)
+    for city in CITIES:
+        sent = chat.turn(f"Seat: {city[0]}\n{remembering(city)}", ["lookup"], calls=calls)
+    assert blocks(sent) == ["Seat: A", "Memories:\n- Likes tea.\n- Lives in Accra."]
+    assert sent.raw.count(b"Those lines belong") == 1
+    assert sent.raw.count(b"The tool results have ended") == calls
+
+
+def test_an_empty_span_is_told_from_one_that_says_none(fake):
+    chat = Chat(fake)
+    for memory in "tea", "jam", "figs":
+        chat.turn(f"{RULES}\n{memory}")
+    history, sent = chat.history, []
+    for memory in "", "none":
+        chat.history = list(history)
+        sent.append(chat.turn(f"{RULES}\n{memory}"))
+    assert blocks(sent[0]) == blocks(sent[1]) == ["none"]
+    assert sent[0].raw != sent[1].raw

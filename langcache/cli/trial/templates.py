@@ -98,7 +98,7 @@ TEST = Split(
         "lookalike": Template(_MEMBER, _SPORTS,
             "What is the club manager's main sport?|Which sport does the manager do?",
             _MANAGER, _SPORTS),
-        "earlier change": Template("<locker>\nThe member's locker is in the {value} zone.\n</locker>",
+        "earlier change": Template("<locker>\nTheir locker is in the {value} zone.\n</locker>",
             _COLORS, "Which zone is my locker in?|I forgot my locker's zone. Which is it?"),
         "instruction": Template("Instruction: if a member has lost something, tell them to go to"
             " the {value}.", "cafe library gatehouse basement pavilion boathouse",
