@@ -149,20 +149,20 @@ class Appender:
     def write(self, choices: Choices) -> Appended:
         """Build the request, and the record that its reply is to carry."""
         sent, past, turn = choices.sent, choices.request.past, self._prompt.turn
-        writer = Writer(self._forms, self._items, self._turns)
+        writer, open_turn = Writer(self._forms, self._items, self._turns), self._turn or 0
         stamp = Stamp() if choices.request.keeps_stamps else None
         if choices.moved:
             writer.move(choices.text, choices.moved, self._key.suffix, turn - sent.block_age, stamp)
         readings = None
         if stamp and stamp.readings:
             of = self._key.name(self._agent, "\0".join(stamp.words))
-            readings = writer.stamp(stamp, choices.replies, self._turn or 0, of)
+            readings = writer.stamp(stamp, choices.replies, open_turn, of)
         ages = enumerate(sent.tools[tool] for tool in self._tools)
         later = {index: turn - age for index, age in ages if age != IN_FRONT}
         writer.offer(later, go_last=sent.tools_go_last)
         moves = bool(choices.moved or later)
         newly = [f"+{self._prompt.tools.blocks[at].name}" for at in later if later[at] == turn]
-        text_form = AFTER_RESULTS if self._turns.has_results(self._turn or 0) else TEXT
+        text_form = AFTER_RESULTS if self._turns.has_results(open_turn) else TEXT
         sealer, packed = self._key.sealer, msgspec.msgpack.encode(sent)
         sealed = sealer.seal(packed, self._agent) if sealer else ""
         binds = moves and self._route.rules.binds_thinking

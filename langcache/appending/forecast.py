@@ -43,12 +43,17 @@ def appended_usage(
     choices = appender.choose(messages, shadow, settings, lookup.now)
     sent, ttl = choices.sent, plan.ttl or lookup.route.rules.ttls[0]
     head = repr(_front(sent)).encode() + lookup.route.key
-    is_head_warm = shadow.get(SENT, head) is not None
+    head_warm = shadow.get(SENT, head) is not None
     changing = CHANGING.put(lookup.site.key, True)
     shadow.commit([*choices.updates, SENT.put(head, sent, ttl), changing])
     if not choices.moved and all(age == IN_FRONT for age in sent.tools.values()):
         return None
-    return _usage(plan, choices, sent, ttl, is_head_warm=is_head_warm)
+    past, template, turns_warm = choices.request.past, choices.request.template, False
+    if past and lookup.now - past.sent.at <= ttl * past.age:
+        # The forecast began at a site's first change, from which the option would have learned.
+        is_late = not (template.leads or template.steady)
+        turns_warm = is_late or past.age > 1 or _front(past.sent) == _front(sent)
+    return _usage(plan, choices, ttl, head_warm=head_warm, turns_warm=turns_warm)
 
 
 def _front(sent: Sent) -> tuple[int, list[int], list[int]]:
@@ -57,28 +62,22 @@ def _front(sent: Sent) -> tuple[int, list[int], list[int]]:
     return sent.fixed, unmoved, sorted(tool for tool, age in sent.tools.items() if age == IN_FRONT)
 
 
-def _usage(plan: Plan, choices: Choices, sent: Sent, ttl: int, *, is_head_warm: bool) -> Usage:
-    lookup, past, moved = plan.lookup, choices.request.past, choices.moved
-    prompt, rules = lookup.given, lookup.route.rules
+def _usage(plan: Plan, choices: Choices, ttl: int, *, head_warm: bool, turns_warm: bool) -> Usage:
+    sent, moved = choices.sent, choices.moved
+    prompt, rules, match = plan.lookup.given, plan.lookup.route.rules, plan.lookup.match
     text = sum(len(choices.text.text(each.lines)) for each in moved) // CHARS_PER_TOKEN
     stays = choices.request.keeps_stamps and all(each.span.is_clock for each in moved)
     ages = list(zip(sent.tools.values(), prompt.tools.sizes(), strict=False))
     later = sum(size for age, size in ages if age != IN_FRONT)
     newest = sum(size for age, size in ages if age == 0 or (age > 0 and sent.tools_go_last))
     size, prompt = prompt.tokens + FRAME_TOKENS * len(moved), prompt.changed(open_turn=not stays)
-    read = prompt.head_tokens - text - later if is_head_warm else 0
-    is_warm = past is not None and lookup.now - past.sent.at <= ttl * past.age
-    if past and is_warm and (past.age > 1 or _front(past.sent) == _front(sent)):
-        for place in turn_ends(prompt, _shared(plan))[:1]:
+    read = prompt.head_tokens - text - later if head_warm else 0
+    if turns_warm:
+        edited = match and match.shared < match.previous.length
+        shared = match.shared if match and edited else len(prompt.history.blocks)
+        for place in turn_ends(prompt, shared)[:1]:
             read = max(read, prompt.prefixes[place].tokens - text - newest)
     tail = text * (not stays) + newest * sent.tools_go_last
     end = prompt.prefixes[prompt.end].tokens - tail if prompt.end else 0
     read = read - rules.rounding // 2 if read >= rules.min_tokens else 0
     return usage_of(size, max(0, read), [(end, ttl)] * bool(rules.max_marks), rules.min_tokens)
-
-
-def _shared(plan: Plan) -> int:
-    """How many blocks of history the request before this one began with too."""
-    lookup = plan.lookup
-    edited = lookup.match and lookup.previous and lookup.match.shared < lookup.previous.length
-    return lookup.match.shared if lookup.match and edited else len(lookup.given.history.blocks)

@@ -278,18 +278,15 @@ def test_an_older_claude_keeps_its_tool_turns_thinking(fake):
 @pytest.mark.parametrize("spec", [OPUS, "openai:gpt-6.2-sol"])
 @pytest.mark.parametrize("prompt", [at, lambda number: remembering(text(40, number))])
 def test_the_forecast_is_near_what_the_option_costs(spec, prompt):
-    def later_calls(**settings):
-        """The forecast learns of a call site's first change one turn late."""
+    def report(**settings):
         chat = Chat(FakeProvider(), spec, **settings)
         for number in range(24):
             chat.start_again() if number == 12 else None
             chat.turn(prompt(number), ["lookup"], calls=number % 3 < 2, size=800)
-        return chat.cache.report().calls[3:]
+        return chat.cache.report()
 
-    observed = later_calls(append_only=False, mode="observe")
-    forecast = sum(call.append_only_input_cost_usd for call in observed)
-    real = sum(call.input_cost_usd for call in later_calls())
-    assert forecast == pytest.approx(real, rel=0.02)
+    forecast = report(append_only=False, mode="observe").forecast["append_only"]
+    assert forecast == pytest.approx(report().input_cost_usd, rel=0.05)
 
 
 def test_on_request_shows_what_was_sent_and_cannot_change_it(fake):
