@@ -13,6 +13,8 @@ from langcache.appending import clocks
 
 LONG_LINE = 400
 """Characters. A longer line is taken sentence by sentence, since it may be the whole prompt."""
+SHORT_LINE = 80
+"""Characters. A heading is no longer, and so little text between two changes does not part them."""
 EDGE = 0
 """In place of a line's hash: the start or the end of the prompt."""
 LABEL = re.compile(r"\s*(?:[-*•] )?[^\W\d][^:\n]{0,60}:(?=\s)")
@@ -56,13 +58,10 @@ class SystemText:
     @cached_property
     def lines(self) -> list[str]:
         """Each with the character that ends it. The first often says who the model is, and more."""
-        blank, *lines = self.whole.splitlines(keepends=True)
-        opening = [blank, *_SENTENCE_END.split(lines[0])] if lines else [blank]
-        if max(map(len, lines), default=0) <= LONG_LINE:
-            return opening + lines[1:]
-        for line in lines[1:]:
-            opening += _SENTENCE_END.split(line) if len(line) > LONG_LINE else [line]
-        return opening
+        lines = []
+        for number, line in enumerate(self.whole.splitlines(keepends=True)):
+            lines += _SENTENCE_END.split(line) if number == 1 or len(line) > LONG_LINE else [line]
+        return lines
 
     @cached_property
     def offsets(self) -> list[int]:
@@ -80,6 +79,10 @@ class SystemText:
         """Hash a text under the key."""
         return xxh3_64_intdigest(text.encode(), self.seed)
 
+    def hash_of(self, found: Found) -> int:
+        """Hash a span's text."""
+        return self.hash(self.text(found.lines))
+
     def chars(self, lines: range) -> slice:
         """Find where these lines lie in `whole`, from the end of the line before."""
         return slice(max(0, self.offsets[lines.start] - 1), self.offsets[lines.stop])
@@ -89,11 +92,12 @@ class SystemText:
         return self.whole[self.chars(lines)]
 
     def fixed_hash(self, found: Iterable[Found]) -> int:
-        """Hash all that lies outside these spans."""
+        """Hash all that lies outside these spans, and the words around their clocks' readings."""
         pieces, at = [], 0
         for each in found:
             chars = self.chars(each.lines)
             pieces.append(self.whole[at : chars.start])
+            pieces.append(clocks.masked(self.whole[chars]) if each.span.is_clock else "")
             at = chars.stop
         return self.hash("\0".join([*pieces, self.whole[at:]]))
 
@@ -110,16 +114,20 @@ class SystemText:
                 found.append(Found(lines, span))
         return sorted(found, key=lambda each: each.lines.start)
 
-    def span_of(self, lines: range, *, first: bool, last: bool, is_clock: bool) -> Span:
+    def described(self, lines: range, is_clock: bool) -> Found:
         """Describe these lines, which include their blanks, so that `find` finds them again.
 
-        The lines around may be another user's next time. So if `first` or `last` is set, the
-        span's own line at that end serves as an anchor too.
+        The lines around may be another user's next time. So the span's own line at an end serves
+        as an anchor too, if it is a tag, a title or a labelled value.
         """
-        own = [index for index in lines if not self.lines[index].isspace()]
-        starts = self._anchors(lines.start - 1, own[0] if own and first else None, False)
-        ends = self._anchors(lines.stop, own[-1] if own and last else None, True)
-        return Span(starts, ends, is_clock)
+        own = {at: line for at in lines if (line := self.lines[at].strip())}
+        first, last = min(own, default=None), max(own, default=None)
+        if first is not None and last is not None:
+            is_value = is_clock or (first == last and LABEL.match(own[first] + " "))
+            first = first if is_value or own[first][0] == "<" or is_title(own[first]) else None
+            last = last if is_value or own[last].startswith("</") else None
+        starts = self._anchors(lines.start - 1, first, False)
+        return Found(lines, Span(starts, self._anchors(lines.stop, last, True), is_clock))
 
     def with_blanks(self, lines: range) -> range:
         """Widen a run of lines over the blank ones around it, which come and go with it."""
@@ -167,16 +175,21 @@ class SystemText:
             if line == EDGE:
                 return len(self.lines) * at_end
             hashes = self._labels if inside else self._hashes
-            index = _nth(hashes[::-1] if at_end else hashes, line, skipped)
-            if index is not None:
-                edge = index + (not inside)
-                return len(hashes) - edge if at_end else edge
+            equal = [index for index, each in enumerate(hashes) if each == line]
+            if skipped < len(equal):
+                return equal[-1 - skipped] + inside if at_end else equal[skipped] + (not inside)
         return None
 
 
 def touch(one: range, other: range) -> bool:
     """Whether two runs of lines overlap, or have no line between them."""
     return one.start <= other.stop and other.start <= one.stop
+
+
+def is_title(line: str) -> bool:
+    """Whether a line is a Markdown heading, or short and ends in a colon."""
+    words = line.strip()
+    return len(words) <= SHORT_LINE and (words.startswith("#") or words.endswith((":", ":**")))
 
 
 def _label(line: str) -> str:
@@ -188,13 +201,3 @@ def _label(line: str) -> str:
 def _anchor(hashes: list[int], index: int, at_end: bool) -> Anchor:
     beyond = hashes[index + 1 :] if at_end else hashes[:index]
     return Anchor(hashes[index], beyond.count(hashes[index]))
-
-
-def _nth(hashes: list[int], line: int, skipped: int) -> int | None:
-    index = -1
-    try:
-        for _ in range(skipped + 1):
-            index = hashes.index(line, index + 1)
-    except ValueError:
-        return None
-    return index
