@@ -35,6 +35,8 @@ _FIXES_BY_LIKENESS: dict[Likeness | None, str] = {
     "A URL that is signed again counts as a new file.",
     Likeness.FLAPPING: "Bind the whole list on every call, even while a tool's server is away.",
     Likeness.OLD_THINKING: "Older Claude models drop it at each new user turn. Newer ones keep it.",
+    Likeness.FAILOVER: "Each model has a cache of its own, and a fallback moved this conversation. "
+    "The application need not change.",
     Likeness.OUR_CHOICE: "langcache did not expect this text again, and so had not written it. "
     "The application need not change.",
 }
@@ -43,6 +45,8 @@ _APPENDABLE = {
     Cause.TOOLS_CHANGED: (Likeness.ADDITION,),
 }
 _UNAVOIDABLE = (Cause.COLD, Cause.BELOW_MINIMUM, Cause.COMPACTED, Cause.PROVIDER_MISS)
+NOT_THE_APPLICATIONS = (Likeness.OLD_THINKING, Likeness.OUR_CHOICE, Likeness.FAILOVER)
+"""The misses that no change to the application would have prevented."""
 
 
 class UnusedFeatures(NamedTuple):
@@ -93,7 +97,7 @@ def explain(
     fix = _FIXES_BY_LIKENESS.get(looks_like, _FIXES[cause])
     tokens = finding.avoidable
     lost = saved = max(0.0, paid - rates.read) if rates else 0.0
-    if cause in _UNAVOIDABLE or looks_like == Likeness.OUR_CHOICE or finding.lapsed:
+    if cause in _UNAVOIDABLE or looks_like in NOT_THE_APPLICATIONS or finding.lapsed:
         saved = 0.0
     if cause == Cause.EXPIRED:
         options = _against_expiry(finding, unused, rates, ttls)

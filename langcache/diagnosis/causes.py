@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from langcache.diagnosis.advice import Finding, UnusedFeatures, explain
+from langcache.diagnosis.advice import NOT_THE_APPLICATIONS, Finding, UnusedFeatures, explain
 from langcache.diagnosis.changes import Change, find_change, place_of
 from langcache.diagnosis.first_request import find_one_off_system, find_repeat
 from langcache.diagnosis.misses import Cause, Likeness, Miss
@@ -16,8 +16,8 @@ from langcache.planning.lookup import CacheLookup
 from langcache.planning.placement import reaches
 from langcache.planning.planner import Plan
 from langcache.planning.records import CONVERSATIONS, ENTRIES, ConversationRecord
-from langcache.planning.rules import Rules
-from langcache.planning.tables import TEXTS, Snapshot, Update
+from langcache.planning.rules import HOUR, Rules
+from langcache.planning.tables import PRIVATE, TEXTS, Snapshot, Table, Update
 from langcache.planning.usage import Usage
 
 FRAMING_TOKENS = 16
@@ -26,6 +26,12 @@ ESTIMATE_MARGIN = 0.75
 """Where the possible read is an estimate, a real one must fall below this share of it."""
 _TRANSFER = re.compile(r"transfer|hand_?(off|over)", re.I)
 """How langgraph-swarm, langgraph-supervisor and LangChain's guides name their hand-off tools."""
+MISSES_IN_A_ROW = 6
+"""Where no hit is promised, so many are no longer chance."""
+UNEXPLAINED = Table("unexplained", int, capacity=4_000, lifetime=HOUR)
+"""By call site and route: how many calls have missed for no known cause since the last hit."""
+FAILED = Table("failed", bool, capacity=20_000, lifetime=HOUR)
+"""The conversations in which an attempt has lately failed."""
 
 
 def diagnose(
@@ -48,6 +54,8 @@ def diagnose(
         else:
             finding, updates = _first_request(plan, snapshot, usage)
         finding = _hand_off_between_nodes(lookup, usage, finding) or finding
+    if lookup.route.rules.best_effort:
+        updates += _count_unexplained(lookup, finding)
     if finding is None:
         return None, updates
     if finding.change.cause == Cause.UNMARKED and lookup.context.mode == "optimize":
@@ -64,6 +72,11 @@ def diagnose(
     return replace(miss, provider_reason=answer.miss_reason), updates
 
 
+def note_failure(plan: Plan) -> Update:
+    """Remember that an attempt failed, which explains a change of model after it."""
+    return FAILED.put(PRIVATE + plan.conversation, True)
+
+
 def excerpt_key(conversation: str | None, turn: int | None, place: str | None) -> object:
     """Name what changed in `TEXTS`, from fields of a call's record."""
     return "excerpt", conversation, turn, place
@@ -75,25 +88,35 @@ def find_edit(lookup: CacheLookup, snapshot: Snapshot) -> Miss | None:
     return explain(Finding(change), UnusedFeatures()) if change else None
 
 
-def worth_a_warning(miss: Miss, plan: Plan, input_tokens: int) -> bool:
+def worth_a_warning(miss: Miss, plan: Plan, input_tokens: int, snapshot: Snapshot) -> bool:
     """Whether the application could do something about it, and would gain by that."""
     rules, rates, cause = plan.lookup.route.rules, plan.quote.rates, miss.cause
     if cause == Cause.BELOW_MINIMUM:
         return True
-    if cause in (Cause.COLD, Cause.COMPACTED):
-        return False
-    if miss.looks_like in (Likeness.OLD_THINKING, Likeness.OUR_CHOICE):
+    if cause in (Cause.COLD, Cause.COMPACTED) or miss.looks_like in NOT_THE_APPLICATIONS:
         return False
     if rules.best_effort and cause in (Cause.PROVIDER_MISS, Cause.EXPIRED):
-        return False
-    if cause == Cause.MODEL_CHANGED and plan.lookup.context.switched_from:
-        return False
+        earlier = snapshot.get(UNEXPLAINED, _site_on_route(plan.lookup)) or 0
+        if cause == Cause.EXPIRED or earlier + 1 < MISSES_IN_A_ROW:
+            return False
     # A clock in the last lines of a long prompt loses too little to be worth a change.
     least = max(rules.min_tokens / 2, input_tokens / 20)
     if miss.lost_usd is not None and miss.lost_usd < least * (rates.input - rates.read):
         return False
     is_futile = miss.lost_usd and not miss.saving_usd and cause != Cause.PROVIDER_MISS
     return miss.lost_tokens >= least and not is_futile
+
+
+def _count_unexplained(lookup: CacheLookup, finding: Finding | None) -> list[Update]:
+    key = _site_on_route(lookup)
+    if finding is None:
+        return [UNEXPLAINED.drop(key)]
+    is_unexplained = finding.change.cause == Cause.PROVIDER_MISS
+    return [UNEXPLAINED.change(key, lambda count: (count or 0) + 1)] if is_unexplained else []
+
+
+def _site_on_route(lookup: CacheLookup) -> bytes:
+    return PRIVATE + lookup.site.key + lookup.route.key
 
 
 def _falls_short(read: int, possible: int, rules: Rules) -> bool:
@@ -187,7 +210,8 @@ def _after_change(
 def _change(lookup: CacheLookup, snapshot: Snapshot, previous: ConversationRecord) -> Change | None:
     prompt, digests, before = lookup.prompt, lookup.digests, previous.digests
     if previous.route != lookup.route.key:
-        return Change(Cause.MODEL_CHANGED)
+        forced = lookup.context.switched_from or snapshot.get(FAILED, PRIVATE + previous.id)
+        return Change(Cause.MODEL_CHANGED, looks_like=Likeness.FAILOVER if forced else None)
     if digests.system != before.system:
         if digests.tools != before.tools:
             change = find_change("tools", prompt.tools, snapshot.get(TEXTS, before.tools))

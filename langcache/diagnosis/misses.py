@@ -41,6 +41,7 @@ class Likeness(StrEnum):
     OPENING = "a varying opening"
     ONE_OFF = "new text on every call"
     OLD_THINKING = "earlier thinking"
+    FAILOVER = "a failover"
     OUR_CHOICE = "langcache's own choice"
 
 

@@ -7,16 +7,18 @@ from msgspec.structs import replace
 from langcache.appending.appender import Appended, Appender
 from langcache.appending.forms import forms_of
 from langcache.diagnosis.advice import UnusedFeatures
-from langcache.diagnosis.causes import diagnose, find_edit, worth_a_warning
+from langcache.diagnosis.causes import diagnose, find_edit, note_failure, worth_a_warning
 from langcache.diagnosis.misses import Cause, Miss
 from langcache.engine.forecasts import Evaluated
 from langcache.engine.preparation import Preparer
 from langcache.engine.requests import SdkRequest
 from langcache.ledger.booking import new_call, price
+from langcache.planning.cache_model import usage_of
 from langcache.planning.context import CallContext
 from langcache.planning.evaluation import ResponseFacts, Result, evaluate
 from langcache.planning.layout import Thinking
 from langcache.planning.planner import Plan
+from langcache.planning.stock import caches_as_written
 from langcache.planning.usage import Usage
 from langcache.providers.base import Json, Reply
 from langcache.records.keys import reply_key
@@ -54,9 +56,17 @@ class Attempt:
         self._context, self._outgoing, plan = context, outgoing, outgoing.plan
         self._evaluated: Evaluated | None = None
         self.usage: Usage | None = None
+        """By the provider's own counts."""
         dialect, now = self._dialect, self._engine.clock.now()
         call = self.call = new_call(context, dialect.provider, dialect.model, now)
         call.assumed, call.waited_s = dialect.assumed, waited_s
+        if context.mode == "optimize":
+            settings = self._engine.settings
+            call.features += ("append_only",) * settings.append_only
+            call.features += ("keep_alive",) * settings.keep_alive
+        # Other middleware's summaries are not marked as a history's last use.
+        if context.has_compaction or (context.kind == "summary" and context.last_use):
+            call.features += ("compaction",)
         if plan is None:
             return
         lookup = plan.lookup
@@ -82,7 +92,12 @@ class Attempt:
         elif answered and not reply.finished and not error:
             call.error = "IncompleteStreamError"
         self.usage = reply.usage()
+        if request.stream and self.usage is None and error and not isinstance(error, Exception):
+            call.estimated = plan is not None  # it was closed, cancelled or interrupted
+            call.incomplete = "all tokens, since the stream was stopped before their count"
         if not (plan and answered):
+            if plan and isinstance(error, Exception):
+                engine.store.commit([note_failure(plan)])
             return None
         if reply.thinking and self._outgoing.withholds_thinking:
             call.dropped_thinking += reply.thinking
@@ -102,15 +117,33 @@ class Attempt:
 
     def close(self, reply: Reply, refusal: BaseException | None) -> None:
         """Price the attempt, and add it to the ledger."""
-        engine, call, usage = self._engine, self.call, self.usage
+        engine, call, context = self._engine, self.call, self._context
+        usage = self._expected_usage() if call.estimated else self.usage
         evaluated, self._evaluated = self._evaluated, None
+        call.request_id = call.request_id or reply.id
         for record in price(engine.ledger, call, usage, refusal, self._dialect.price_list):
-            if usage and not reply.finished:
+            if call.estimated:
+                record.output_tokens, record.incomplete = None, "output"
+            elif usage and not reply.finished:
                 record.incomplete = "output after the last count"
             try:
-                engine.forecasts.fill(record, usage, evaluated if record is call else None)
+                engine.forecasts.fill(record, context, usage, evaluated if record is call else None)
             finally:
-                engine.ledger.add(record, self._context.origin.observers)
+                engine.ledger.add(record, context.origin.observers)
+
+    def _expected_usage(self) -> Usage:
+        """The counts of the input, if the provider did what the plan expected."""
+        plan, appended, given = self._outgoing.plan, self._outgoing.appended, self._outgoing.given
+        assert plan
+        lookup, rules = plan.lookup, plan.lookup.route.rules
+        tokens = lookup.tokens + self._dialect.uncached_tokens(given)
+        tokens += appended.tail.tokens if appended else 0
+        if lookup.context.mode != "optimize" and not caches_as_written(lookup.given, rules):
+            return Usage(tokens)
+        if not rules.max_marks:
+            return Usage(tokens, read=self._outgoing.read)
+        markers = plan.marker_tokens(lookup.scale)
+        return usage_of(tokens, self._outgoing.read, markers, rules.min_tokens)
 
     def _answer(self, reply: Reply) -> ResponseFacts:
         """The planner gets the counts without what follows its prompt and is never cached."""
@@ -140,7 +173,7 @@ class Attempt:
         if head >= max(1, lookup.route.rules.min_tokens):
             call.head, call.head_tokens = lookup.digests.system[:8].hex(), head
         call.miss = miss
-        if miss and worth_a_warning(miss, plan, tokens):
+        if miss and worth_a_warning(miss, plan, tokens, self._engine.store):
             self._warn(miss, plan)
         if edited and (miss is None or miss.cause == Cause.BELOW_MINIMUM):
             # The edit lost too little of the cache to show, but it has cost the thinking.

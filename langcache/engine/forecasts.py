@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
@@ -10,12 +11,27 @@ from langcache.appending.appender import Appender
 from langcache.appending.forecast import appended_usage, would_differ
 from langcache.ledger.records import Call
 from langcache.planning.cache_model import usage_of
-from langcache.planning.context import Settings
+from langcache.planning.context import CallContext, Settings
 from langcache.planning.evaluation import ResponseFacts, Result, evaluate
+from langcache.planning.layout import HABIT
+from langcache.planning.learning import read_boundary
 from langcache.planning.planner import Plan, plan_request
+from langcache.planning.rules import DAY, HOUR
+from langcache.planning.shadow import WritePolicy
+from langcache.planning.stock import reads_history, uncompacted
+from langcache.planning.tables import Table
 from langcache.planning.usage import Usage
 from langcache.providers.prices import Prices
+from langcache.records.replies import APPENDED, replies_of
 from langcache.state.store import Store
+
+OVER_WINDOW = "without compaction, the conversation would not fit the context window"
+UNSEEN_TURN = "this process did not see the previous turn; workers that share a store do"
+SHARED_TURNS = "other workers serve turns of the same conversations"
+DEPARTING = Table("departing", int, capacity=4_000, lifetime=HOUR)
+"""By call site: the earliest turn at which it has lately skipped a write or changed a prompt."""
+OUTGROWN = Table("outgrown", bool, capacity=20_000, lifetime=DAY)
+"""The conversations that fit the window only when compacted."""
 
 
 class Evaluated(NamedTuple):
@@ -34,30 +50,80 @@ class Forecasts:
     def __init__(self, settings: Settings, prices: Prices, store: Store) -> None:
         self._settings, self._prices = replace(settings, shared_store=False), prices
         self._real, self.store = store, Store(store.clock)
+        self._shares_until = 0.0
+        """Other workers have lately served a turn between two of this one's."""
 
-    def fill(self, call: Call, usage: Usage | None, evaluated: Evaluated | None) -> None:
+    def fill(
+        self, call: Call, context: CallContext, usage: Usage | None, evaluated: Evaluated | None
+    ) -> None:
         """Add the estimates to a record that has been priced."""
         paid = call.input_cost_usd
         call.stock_input_cost_usd = 0.0 if call.kind == "prewarm" else paid
         call.optimize_input_cost_usd = call.append_only_input_cost_usd = paid
-        if not (evaluated and paid and usage) or usage.several_passes:
-            return
+        if evaluated and paid and usage and not usage.several_passes:
+            self._compare(call, usage, evaluated)
+        if context.kind == "summary" and "compaction" in call.features:
+            is_needed = self.store.get(OUTGROWN, _conversation(call, context))
+            call.stock_input_cost_usd = None if is_needed else 0.0
+            call.no_estimate = OVER_WINDOW if is_needed else None
+
+    def _compare(self, call: Call, usage: Usage, evaluated: Evaluated) -> None:
         plan, stock = evaluated.plan, evaluated.result.stock
+        lookup, context = plan.lookup, plan.lookup.context
         if stock:
             call.stock_input_cost_usd = self._cost(call, plan, usage, stock)
         call.optimize_input_cost_usd = self._optimize_cost(call, usage, evaluated)
-        if call.mode == "optimize" and self._settings.append_only:
-            return
-        call.append_only_input_cost_usd = call.optimize_input_cost_usd
-        if would_differ(plan, self.store) and (appended := self._appended(usage, evaluated)):
-            call.append_only_input_cost_usd = self._cost(call, plan, usage, appended)
+        # The previous turn is in no record, and no request of this process has held it.
+        prompt = context.original_prompt or lookup.given
+        is_unseen = not (lookup.is_direct or context.compacted) and prompt.turn > plan.examples
+        is_unseen = is_unseen and prompt.seen_before < prompt.history.replies[-1]
+        reads_more = lookup.others_exist and (usage.read or 0) > read_boundary(lookup.warm_tokens)
+        if lookup.previous and (is_unseen or reads_more):
+            self._shares_until = lookup.now + HOUR
+        if not (call.mode == "optimize" and self._settings.append_only):
+            call.append_only_input_cost_usd = call.optimize_input_cost_usd
+            self._forecast_appending(call, usage, evaluated)
+        if context.cut_tokens:
+            self._add_what_was_cut(call, plan, usage, stock or usage)
+        skips = plan.choice is not None and plan.choice.policy < WritePolicy.ALL
+        if skips or lookup.prompt is not prompt:
+            self.store.commit([DEPARTING.change(lookup.site.key, partial(_earlier, prompt.turn))])
+        if is_unseen and stock and self._stock_may_have_read(evaluated, stock):
+            call.stock_input_cost_usd, call.no_estimate = None, UNSEEN_TURN
+
+    def _stock_may_have_read(self, evaluated: Evaluated, stock: Usage) -> bool:
+        """Whether a turn that follows another worker's may only seem cold through our doing."""
+        lookup = evaluated.plan.lookup
+        earliest = self.store.get(DEPARTING, lookup.site.key)
+        if earliest is None or earliest >= lookup.given.turn or reads_history(lookup, stock):
+            return False
+        has_record = any(APPENDED in each for each in replies_of(evaluated.messages)[-1:])
+        return not has_record and lookup.site.variant.changed_heads < HABIT
+
+    def _add_what_was_cut(self, call: Call, plan: Plan, real: Usage, stock: Usage) -> None:
+        whole, context = uncompacted(plan.lookup, stock), plan.lookup.context
+        if context.window and whole.input > context.window:
+            call.stock_input_cost_usd, call.no_estimate = None, OVER_WINDOW
+            self.store.commit([OUTGROWN.put(_conversation(call, context), True)])
+        else:
+            call.stock_input_cost_usd = self._cost(call, plan, real, whole)
+
+    def _forecast_appending(self, call: Call, real: Usage, evaluated: Evaluated) -> None:
+        plan, _, _, appender, messages = evaluated
+        if plan.lookup.now < self._shares_until:
+            call.append_only_input_cost_usd, call.no_estimate = None, SHARED_TURNS
+        elif would_differ(plan, self.store) and (
+            usage := appended_usage(
+                appender(), plan, messages, self._settings, self._real, self.store
+            )
+        ):
+            usage = usage.scaled(real.input / plan.lookup.given.tokens)
+            call.append_only_input_cost_usd = self._cost(call, plan, real, usage)
 
     def _optimize_cost(self, call: Call, usage: Usage, evaluated: Evaluated) -> float | None:
         plan, answer = evaluated.plan, evaluated.answer
-        rules, is_rearranged = (
-            plan.lookup.route.rules,
-            plan.lookup.context.original_prompt is not None,
-        )
+        rules, context = plan.lookup.route.rules, plan.lookup.context
+        is_rearranged = context.original_prompt is not None
         stock = call.stock_input_cost_usd if is_rearranged else call.input_cost_usd
         simulates = rules.max_marks and rules.unmarked_read is None
         if not (simulates and answer.usage and (call.mode == "observe" or is_rearranged)):
@@ -65,11 +131,6 @@ class Forecasts:
         own = self._cost(call, plan, usage, self._optimized(plan, answer, answer.usage))
         # Unlike stock's estimate, the simulation knows nothing of other workers.
         return min(own or 0, stock or 0) if is_rearranged else own
-
-    def _appended(self, real: Usage, evaluated: Evaluated) -> Usage | None:
-        plan, _, _, appender, messages = evaluated
-        usage = appended_usage(appender(), plan, messages, self._settings, self._real, self.store)
-        return usage and usage.scaled(real.input / plan.lookup.given.tokens)
 
     def _optimized(self, observed: Plan, answer: ResponseFacts, real: Usage) -> Usage:
         seen, store = observed.lookup, self.store
@@ -98,6 +159,15 @@ class Forecasts:
             return theirs.input
         ours = self._prices.bill(price_list, call.model, listed, call.at, call.ttl_s).input
         return theirs.input * (call.input_cost_usd or 0) / ours if ours else None
+
+
+def _earlier(turn: int, other: int | None) -> int:
+    return turn if other is None else min(turn, other)
+
+
+def _conversation(call: Call, context: CallContext) -> tuple[str, str | None]:
+    """A summary that is written from a transcript is tied to its conversation only by a thread."""
+    return context.origin.path, call.thread or call.conversation
 
 
 def planned_usage(plan: Plan, tokens: int, from_others: int) -> Usage:

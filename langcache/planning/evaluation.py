@@ -11,7 +11,7 @@ from langcache.planning.learning import read_from_others, site_updates, ttl_upda
 from langcache.planning.lookup import CacheLookup
 from langcache.planning.pauses import ConversationTiming
 from langcache.planning.planner import Plan
-from langcache.planning.prompt import CHARS_PER_TOKEN, Place
+from langcache.planning.prompt import CHARS_PER_TOKEN, WHOLE, Place
 from langcache.planning.records import (
     CONVERSATIONS,
     ENTRIES,
@@ -81,9 +81,9 @@ def evaluate(plan: Plan, facts: ResponseFacts, snapshot: Snapshot) -> Result:
     updates = _route_updates(lookup, facts, tokens, from_others)
     updates += _entry_updates(plan, entries) + _text_updates(lookup, snapshot)
     stock = conversation = None
-    if usage and lookup.context.kind != "prewarm":
-        duration = facts.ended_at - facts.sent_at
-        stock, written = stock_usage(lookup, usage, duration, from_others, snapshot)
+    if lookup.context.kind != "prewarm":
+        duration, counts = facts.ended_at - facts.sent_at, usage or Usage(tokens)
+        stock, written = stock_usage(lookup, counts, duration, from_others, snapshot)
         updates += written
     if plan.timing and facts.complete:
         timing = replace(plan.timing, reply=facts.tool or "")
@@ -203,11 +203,14 @@ def _conversation(
     # A reply's thinking is bound to any text at the end, which the application did not write there.
     doomed = facts.dropped_thinking or (facts.thinks and lookup.context.unwritten_end)
     doomed |= lookup.layout.thinking is Thinking.DOOMED
+    is_writable = prompt.end == (len(prompt.blocks) - 1, WHOLE)
+    is_writable |= not (prompt.open_turn or lookup.route.rules.max_marks)
     record = ConversationRecord(
         id=plan.conversation,
         site=lookup.site.key,
         variant=lookup.site.variant_key,
         head=prompt.head,
+        original_head=(lookup.context.original_prompt or prompt).head,
         route=lookup.route.key,
         turn=prompt.turn,
         examples=plan.examples,
@@ -217,7 +220,7 @@ def _conversation(
         prefix_hashes=lookup.matcher.prefix_hashes(),
         estimate=prompt.tokens,
         input_tokens=tokens,
-        open_tokens=_open_tokens(lookup, tokens, entry) if prompt.open_turn else 0,
+        open_tokens=0 if is_writable else _open_tokens(lookup, tokens, entry),
         cuts=prompt.cuts,
         doomed=doomed,
         tool_set=prompt.tools.set_name,

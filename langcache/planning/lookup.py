@@ -20,7 +20,7 @@ from langcache.planning.records import (
 )
 from langcache.planning.remedies import route_state
 from langcache.planning.sites import CallSite, resolve_call_site, variant_name
-from langcache.planning.tables import Snapshot
+from langcache.planning.tables import TEXTS, Snapshot
 
 LONGEST_TAIL = 64
 """Blocks. Clearing old tool results moves along behind the end by fewer than this."""
@@ -144,7 +144,7 @@ def look_up(
         prompt.digest(tools + prompt.system.digest),
         matcher.keys_at[length - 1][0],
     )
-    past = _compare(prompt, context, route, digests, match, matcher.reply_end)
+    past = _compare(prompt, context, route, digests, match, matcher.reply_end, snapshot)
     previous, ends = past.previous, candidates.turn_ends(prompt, length)
     scale = (
         previous.input_tokens / previous.estimate
@@ -210,6 +210,7 @@ def _compare(
     digests: Digests,
     match: Match | None,
     reply_end: int,
+    snapshot: Snapshot,
 ) -> _Past:
     kept = _kept_blocks(prompt, match) if match else 0
     if match is None or not match.continues:
@@ -220,7 +221,7 @@ def _compare(
         prompt.settings,
     )
     steps_back = prompt.turn <= previous.turn and (kept > reply_end or not prompt.turn)
-    compacted = context.compacted or _was_compacted(prompt, match)
+    compacted = context.compacted or _was_compacted(prompt, match, snapshot)
     return _Past(previous, here, same_head, kept, steps_back, compacted)
 
 
@@ -234,13 +235,17 @@ def _kept_blocks(prompt: Prompt, match: Match) -> int:
     return min(match.shared, next(reordered, match.shared))
 
 
-def _was_compacted(prompt: Prompt, match: Match) -> bool:
-    """By someone else: in one step the history lost its start, and the prompt shrank."""
+def _was_compacted(prompt: Prompt, match: Match, snapshot: Snapshot) -> bool:
+    """By someone else: in one step the history lost its older part, and the prompt shrank."""
     previous, history = match.previous, prompt.history
     if history.summaries and history.summaries[-1] >= match.shared:
         return True
     shrank = prompt.tokens < previous.estimate * SHRUNK and not previous.rewritten
-    return shrank and match.shared < min(previous.length, len(history.blocks)) - 1
+    if not shrank or match.shared >= min(previous.length, len(history.blocks)) - 1:
+        return False
+    # A history that keeps its start and loses its end is only stored without its latest steps.
+    before = snapshot.get(TEXTS, previous.digests.messages) if match.shared else None
+    return before is None or before.blocks[-1].own in {block.own for block in history.blocks}
 
 
 def _find_entries(

@@ -91,6 +91,14 @@ def keys_for(prompt: Prompt, context: CallContext, route: Route, held: Snapshot)
     ]
 
 
+def keys_for_new_cuts(prompt: Prompt, loaded: list[Key], held: Snapshot) -> list[Key]:
+    """List the entries of any pieces that loading `keys_for` has only just made known."""
+    cuts = likely_cuts(prompt, held)
+    places = [(at, cut) for at in cuts for cut in cuts[at][-candidates.LAYERS_PROBED :]]
+    keys: list[Key] = [(ENTRIES, prompt.prefixes[place].key) for place in places]
+    return [key for key in keys if key not in loaded]
+
+
 def plan_request(
     given: Prompt,
     context: CallContext,

@@ -77,7 +77,7 @@ class ConversationRecord(Struct, array_like=True, frozen=True, kw_only=True):
     estimate: int
     input_tokens: int
     open_tokens: int
-    """Those of `input_tokens` that it could not write: see `Prompt.open_turn`."""
+    """Those of `input_tokens` that it could not write, since they follow `Prompt.end`."""
     cuts: Cuts
     doomed: bool
     """The provider refuses it as the application writes it."""
@@ -100,6 +100,8 @@ class ConversationRecord(Struct, array_like=True, frozen=True, kw_only=True):
     response_id: str | None
     keys: list[bytes]
     earlier_keys: list[bytes] = []
+    original_head: bytes = b""
+    """`head` as the application wrote it, before `append_only` moved anything."""
 
 
 class Site(Struct, array_like=True, frozen=True):

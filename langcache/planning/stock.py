@@ -10,6 +10,7 @@ from langcache.planning.learning import read_boundary
 from langcache.planning.lookup import CacheLookup
 from langcache.planning.prompt import WHOLE, Place, Prompt
 from langcache.planning.records import STOCK, StockEntry
+from langcache.planning.rules import Rules
 from langcache.planning.tables import Snapshot, Update
 from langcache.planning.usage import Usage
 
@@ -26,12 +27,19 @@ def stock_usage(
         lookup.route.rules,
         lookup.now,
     )
-    if prompt.end is None or real.input < rules.min_tokens or _was_stock(lookup, prompt):
-        return None, []
     scale, ttl = real.input / lookup.given.tokens, prompt.requested_ttl or rules.ttls[0]
-    size, heads = round(prompt.tokens * scale), _marked_heads(prompt, rules.writes_unasked)
+    size = round(prompt.tokens * scale)
+    was_stock = lookup.context.mode != "optimize" and caches_as_written(prompt, rules)
+    if prompt.end is None or size < rules.min_tokens or was_stock:
+        return None, []
+    heads = _marked_heads(prompt, rules.writes_unasked)
     hit, read = _longest_hit(lookup, prompt, heads, snapshot)
-    read = max(min(read, size), _read_from_others(lookup, real, size, from_others))
+    if (real.read or 0) > lookup.warm_tokens:
+        # Even a small excess counts, unless it may be the error in the size of an entry of ours.
+        from_others |= lookup.others_exist or (hit is not None and hit == lookup.warm)
+    if from_others or (prompt is not lookup.given and not lookup.is_direct):
+        read = max(read, _read_from_others(lookup, real, prompt, scale))
+    read = min(read, size)
     updates, ready = [], now + min(duration, FIRST_TOKEN_S)
     for place in {prompt.end, hit or prompt.end, *heads}:
         prefix = prompt.prefixes[place]
@@ -47,11 +55,34 @@ def stock_usage(
     return None if is_real else usage_of(size, read, (), 0), updates
 
 
-def _was_stock(lookup: CacheLookup, prompt: Prompt) -> bool:
-    """Whether the request went out untouched, and was cached as stock would have."""
-    rules = lookup.route.rules
-    marked = prompt.requested_ttl or prompt.end in prompt.given_markers or rules.writes_unasked
-    return lookup.context.mode != "optimize" and bool(marked or rules.is_automatic)
+def uncompacted(lookup: CacheLookup, stock: Usage) -> Usage:
+    """Add what compaction left out to stock's counts for the compacted prompt."""
+    context, rules, previous = lookup.context, lookup.route.rules, lookup.previous
+    prompt, read = context.original_prompt or lookup.given, stock.billable()[0]
+    size, ttl = stock.input + context.cut_tokens, prompt.requested_ttl or rules.ttls[0]
+    is_warm = reads_history(lookup, stock)
+    if context.compacted:  # stock has made no cut, so only a pause or a new head loses its entry
+        is_warm = previous is None or (
+            (previous.route, previous.original_head) == (lookup.route.key, prompt.head)
+            and (lookup.others_exist or lookup.now - previous.timing.started <= ttl)
+        )
+        read = round(_last_request(prompt) * stock.input / prompt.tokens) if is_warm else read
+    markers = [] if rules.is_automatic else [(size, ttl)]
+    return usage_of(size, read + context.cut_tokens * is_warm, markers, 0)
+
+
+def reads_history(lookup: CacheLookup, stock: Usage) -> bool:
+    """Say whether stock's counts show a read that goes past the tools and the system prompt."""
+    prompt = lookup.context.original_prompt or lookup.given
+    ends = candidates.turn_ends(prompt, len(prompt.history.blocks))
+    read = stock.billable()[0] * prompt.tokens / max(1, stock.input)
+    return read > 0 and _reads_history(prompt, read, ends[0] if ends else None)
+
+
+def caches_as_written(prompt: Prompt, rules: Rules) -> bool:
+    """Say whether a request that goes out untouched is cached as stock would cache it."""
+    marked = prompt.requested_ttl or prompt.end in prompt.given_markers
+    return bool(marked or rules.writes_unasked or rules.is_automatic)
 
 
 def _marked_heads(prompt: Prompt, writes_unasked: bool) -> list[Place]:
@@ -63,11 +94,12 @@ def _longest_hit(
     lookup: CacheLookup, prompt: Prompt, heads: list[Place], snapshot: Snapshot
 ) -> tuple[Place | None, int]:
     previous, turn_ends, extended = lookup.previous, lookup.turn_ends, None
-    if prompt is not lookup.given:
+    if not (is_given := prompt is lookup.given):
         turn_ends = candidates.turn_ends(prompt, len(prompt.history.blocks))
     elif previous and previous.turn == prompt.turn and lookup.kept_blocks >= previous.length:
         extended = prompt.markable(prompt.history_start + previous.length - 1)  # with no new reply
-    for place in filter(None, [prompt.end, extended, *turn_ends, *heads]):
+    places = [prompt.end, extended, *turn_ends, *heads, lookup.warm if is_given else None]
+    for place in sorted(filter(None, places), reverse=True):
         prefix = prompt.prefixes[place]
         entry = snapshot.get(STOCK, prefix.key)
         if entry and entry.ready <= lookup.now <= entry.expires and entry.layout == prefix.layout:
@@ -75,24 +107,35 @@ def _longest_hit(
     return None, 0
 
 
-def _read_from_others(lookup: CacheLookup, real: Usage, size: int, from_others: bool) -> int:
+def _read_from_others(lookup: CacheLookup, real: Usage, prompt: Prompt, scale: float) -> int:
     """The one correction for other workers: what stock would have read of their writes.
 
     This process knows of those only by the provider's count of what the real request read.
     """
-    read, context, prompt = real.read or 0, lookup.context, lookup.given
-    if context.original_prompt:
-        has_same_past = context.kept_head and (read > lookup.warm_tokens or not lookup.is_direct)
-        return read - max(0, real.input - size) if has_same_past else 0
-    if not (from_others or (lookup.others_exist and read > lookup.warm_tokens)):
-        return 0
-    scale = real.input / prompt.tokens
-    if any(read < prompt.prefixes[at, WHOLE].tokens * scale for at in lookup.prompt.cuts):
+    read, sent, last = real.read or 0, lookup.given, lookup.last_turn_end
+    if any(read < sent.prefixes[at, WHOLE].tokens * scale for at in lookup.prompt.cuts):
         return 0  # stock divides nothing
-    last = prompt.prefixes[lookup.last_turn_end].tokens if lookup.last_turn_end else prompt.tokens
-    if read / scale >= read_boundary(prompt.head_tokens, last) and not _ends_with_notes(lookup):
-        return read
+    if prompt is not sent and not lookup.context.kept_head:
+        return 0
+    if _reads_history(sent, read / scale, last) and not _ends_with_notes(lookup):
+        if prompt is sent:
+            return read
+        if last and read_boundary(round(read / scale)) >= sent.prefixes[last].tokens:
+            return round(_last_request(prompt) * scale)
     return 0 if lookup.route.rules.writes_unasked else min(read, round(prompt.head_tokens * scale))
+
+
+def _reads_history(prompt: Prompt, read: float, last: Place | None) -> bool:
+    """Whether a read of so many estimated tokens goes past the head, toward the `last` turn."""
+    further = prompt.prefixes[last].tokens if last else prompt.tokens
+    return read >= read_boundary(prompt.head_tokens, further)
+
+
+def _last_request(prompt: Prompt) -> int:
+    """The estimated tokens that the conversation's previous request had of this one."""
+    ends = candidates.turn_ends(prompt, len(prompt.history.blocks))
+    end = ends[0] if ends else prompt.markable(len(prompt.blocks) - 2)
+    return prompt.prefixes[end].tokens if end else 0
 
 
 def _ends_with_notes(lookup: CacheLookup) -> bool:

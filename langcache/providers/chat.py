@@ -42,7 +42,10 @@ UNKNOWN_CACHE = Rules(
 )
 OPENAI_FIELDS = ("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention")
 _READ = ("cached_tokens", "prompt_cache_hit_tokens", "num_cached_tokens", "cache_read_input_tokens")
-_WRITTEN = ("cache_write_tokens", "cache_creation_input_tokens", "created_cache_tokens")
+_WRITTEN = (
+    *("cache_write_tokens", "created_cache_tokens"),
+    *("cache_creation_input_tokens", "cache_creation_tokens"),
+)
 _TEXT = ("text", "input_text", "output_text")
 _MEDIA = ("image_url", "input_image", "file", "input_file", "input_audio")
 _EXTRA_FIELDS = (
@@ -249,6 +252,7 @@ class ChatReply(Reply):
     def feed(self, event: Json) -> None:
         counts = event.get("usage") or (event.get("x_groq") or {}).get("usage")
         self.counts = counts or self.counts
+        self.id = event.get("id") or self.id
         self.tier = event.get("service_tier") or self.tier
         self.model = event.get("model") or self.model
         self._timings = event.get("timings") or self._timings
@@ -274,6 +278,7 @@ class ChatReply(Reply):
         counts = self.counts
         if (tokens := counts.get(input_key)) is None:
             return None
+        tokens += _left_out(counts, input_key, output_key)
         details = counts.get(f"{input_key}_details") or {}
         output_details = counts.get(f"{output_key}_details") or {}
         extras = {
@@ -292,6 +297,23 @@ class ChatReply(Reply):
             charged_usd=reported_charge(self.dialect, counts),
             model=self.dialect.answered_by(self.model),
         )
+
+
+def _left_out(counts: Json, input_key: str, output_key: str) -> int:
+    """The cached tokens that a gateway gives under Claude's names, and has not added to its input.
+
+    Most gateways do add them, and only the sums tell which kind this one is.
+    """
+    read = counts.get("cache_read_input_tokens") or 0
+    written = counts.get("cache_creation_input_tokens") or 0
+    tokens, details = counts[input_key], counts.get(f"{input_key}_details") or {}
+    beyond = (counts.get("total_tokens") or 0) - tokens - (counts.get(output_key) or 0)
+    if beyond == read + written:
+        return read + written
+    if tokens >= read + written:
+        return 0
+    has_read = details.get("cached_tokens") == read <= tokens
+    return written if has_read else read + written
 
 
 def _first(names: tuple[str, ...], *places: Json) -> int | None:
