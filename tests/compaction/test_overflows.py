@@ -5,7 +5,7 @@ from langchain_core.messages import AIMessage, HumanMessage
 from langchain_openai import ChatOpenAI
 from openai import BadRequestError
 
-from langcache import Compaction
+from langcache import Compaction, CompactionError
 from tests.compaction.helpers import GIST, chat, imported, records, summaries
 from tests.helpers import openai_http
 
@@ -54,6 +54,13 @@ def test_a_limit_on_images_is_an_overflow(fake, cache, wording, count):
 
     assert records([reply]) and GIST.encode() in fake.requests[-1].raw
     assert sum(r.raw.count(b"aW1hZ2U=") for r in fake.requests) >= count
+
+
+def test_too_many_images_in_one_message_are_not_reported_as_tokens(fake, cache):
+    model = host(fake, lambda body: body.count(b"aW1hZ2U=") > 5, "Too much media: 6 images > 5")
+
+    with pytest.raises(CompactionError, match="limit on images and documents"):
+        cache.wrap(model, compact=Compaction()).invoke([HumanMessage([IMAGE] * 6)])
 
 
 def test_a_refusal_that_names_another_cause_costs_no_summary(fake, cache):
