@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from langcache.budgets import Budget, BudgetExceededError
     from langcache.builder import build_prompt
     from langcache.cache import LangCache
     from langcache.compaction.errors import CompactionError
@@ -21,6 +22,8 @@ __all__ = [
     "Alert",
     "AlertThresholds",
     "AllRoutesFailedError",
+    "Budget",
+    "BudgetExceededError",
     "Call",
     "Cause",
     "Compaction",
@@ -40,6 +43,8 @@ _HOMES = {
     "Alert": "ledger.alerts",
     "AlertThresholds": "ledger.alerts",
     "AllRoutesFailedError": "errors",
+    "Budget": "budgets",
+    "BudgetExceededError": "budgets",
     "Call": "ledger.records",
     "Cause": "diagnosis.misses",
     "Compaction": "compaction.settings",

@@ -12,11 +12,14 @@ from langchain_core.messages import AnyMessage
 from langchain_core.runnables import Runnable
 
 from langcache import collector, providers
+from langcache.budgets import Budget, check_budgets
 from langcache.clock import Clock, SystemClock
 from langcache.compaction.settings import INSTRUCTION, Compaction
 from langcache.diagnosis.causes import excerpt_key
 from langcache.engine.engine import Engine
+from langcache.engine.holdout import check_holdout
 from langcache.engine.io import run
+from langcache.engine.spending import Spending
 from langcache.hooks import model_patches
 from langcache.hooks.handler import INSTALLED, Handler
 from langcache.hooks.prewarm import prewarm
@@ -69,7 +72,7 @@ class LangCache:
         fan_out_wait: The most seconds that a call waits for another to write a shared prefix.
         divide: Allow a text block to be sent as two, divided at a line end.
         reorder: Allow tools and past calls' arguments to be sent in the order last used.
-        secret: Keys every hash that leaves the process, and seals records. Workers must share it.
+        secret: Keys every hash of a prompt, and seals records. Workers must share it.
             With a list, the first is used, and the others still open their summaries.
         dialects: How to talk to a gateway, by its host or base URL.
         gemini_cache_objects: Let Gemini store prefixes, for a fee, where that is expected to pay.
@@ -79,6 +82,8 @@ class LangCache:
         on_request: Called with a copy of each request's body, text and all, as it is sent.
         repair: Leave out stored reasoning that the provider refuses, and supply the fields that
             it demands. With `False`, the caller gets the provider's error.
+        budgets: Limits on spending. A call that would pass one raises `BudgetExceededError`.
+        holdout: The share of conversations to send as stock caching would, to measure the saving.
     """
 
     def __init__(
@@ -105,6 +110,8 @@ class LangCache:
         append_only: bool = False,
         on_request: Callable[[dict[str, Any]], object] | None = None,
         repair: bool = True,
+        budgets: Sequence[Budget] = (),
+        holdout: float = 0.0,
     ) -> None:
         _one_of("mode", mode, get_args(Mode))
         override: Any = os.environ.get("LANGCACHE_MODE", "").strip().lower()
@@ -129,7 +136,9 @@ class LangCache:
             raise TypeError("clock must have the methods now, sleep, asleep and call_at.")
         _check_listener("on_call", on_call, "a Call")
         _check_listener("on_request", on_request, "a dict")
-        labels = check_labels(labels)
+        budgets, holdout = check_budgets(budgets), check_holdout(holdout)
+        per = [budget.per for budget in budgets if budget.per and budget.per != "thread"]
+        labels = check_labels([*check_labels(labels), *per])
         notices, price_list = WarnOnce(), Prices(prices)
         if secrets and is_weak(secrets[0]):
             notices.warn(WEAK_SECRET, WEAK_SECRET)
@@ -141,6 +150,10 @@ class LangCache:
             sinks[LOG_SINK] = CallLog(log)
         if on_call is not None:
             sinks["calling on_call"] = on_call
+        state = open_store(store, clock)
+        spending = Spending(budgets, state, notices) if budgets else None
+        if spending:
+            sinks["counting against budgets"] = spending
         self._engine = Engine(
             settings,
             mode=mode,
@@ -149,12 +162,14 @@ class LangCache:
             dialects=providers.checked(dialects),
             clock=clock,
             digest=digester(secrets[0] if secrets else None),
-            store=open_store(store, clock),
+            store=state,
             prices=price_list,
             ledger=Ledger(price_list, sinks, notices, labels),
             notices=notices,
             secrets=secrets,
             on_request=on_request,
+            spending=spending,
+            holdout=holdout,
         )
         self._engine.on_close.append(own_clock.close)
         weakref.finalize(self._engine, collector.outside_collection, own_clock.close).atexit = False

@@ -49,12 +49,20 @@ NOT_EXECUTABLE, NOT_FOUND, KILLED = 126, 127, 128  # as shells have them
     metavar="URL",
     help="Keep what is learned in sqlite:///FILE or Redis. The default is a temporary file.",
 )
+@click.option(
+    "--holdout",
+    metavar="SHARE",
+    type=float,
+    default=0.0,
+    help="Send this share of conversations, such as 0.1, as stock caching would, and compare.",
+)
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
 def run(
     mode: str | None,
     log: Path | None,
     labels: Sequence[str],
     store: str | None,
+    holdout: float,
     command: Sequence[str],
 ) -> None:
     """Run a Python program and its children with langcache installed, then print the report."""
@@ -64,15 +72,18 @@ def run(
         labels = check_labels(labels)
     except (TypeError, ValueError) as error:
         raise click.BadParameter(str(error), param_hint="--label") from None
+    if not 0 <= holdout < 1:
+        raise click.BadParameter("It must be 0 or more and under 1.", param_hint="--holdout")
     with tempfile.TemporaryDirectory(prefix="langcache-", ignore_cleanup_errors=True) as folder:
         store = _checked(f"sqlite:///{Path(folder, 'state.db')}" if store is None else store)
         log = _writable(log) or Path(folder, "calls.jsonl")
         log.touch()
         start = log.stat().st_size
         paths = str(STARTUP), os.environ.get("PYTHONPATH")
+        settings = {"log": str(log), "labels": labels, "store": store, "holdout": holdout}
         added = {
             "PYTHONPATH": os.pathsep.join(filter(None, paths)),
-            "LANGCACHE_RUN": json.dumps({"log": str(log), "labels": labels, "store": store}),
+            "LANGCACHE_RUN": json.dumps(settings),
             **({"LANGCACHE_MODE": mode} if mode else {}),
         }
         try:

@@ -8,10 +8,12 @@ from urllib.parse import urlsplit
 from langcache.clock import Clock
 from langcache.engine.fan_out import FanOut
 from langcache.engine.forecasts import Forecasts
+from langcache.engine.holdout import Holdout
 from langcache.engine.io import IO
 from langcache.engine.keep_alive import KeepAlive
 from langcache.engine.parser import Parser
 from langcache.engine.requests import SdkRequest, profile_of
+from langcache.engine.spending import Spending
 from langcache.ledger.ledger import Ledger
 from langcache.planning.context import Mode, Route, Settings
 from langcache.planning.prompt import Digest
@@ -47,6 +49,8 @@ class Engine:
         notices: WarnOnce,
         secrets: Sequence[bytes] = (),
         on_request: Callable[[Json], object] | None = None,
+        spending: Spending | None = None,
+        holdout: float = 0.0,
     ) -> None:
         self.settings, self.labels = settings, labels
         self.mode, self.forced_mode = forced_mode or mode, forced_mode
@@ -55,12 +59,13 @@ class Engine:
         self.blocking, self.asynchronous = IO(clock, True), IO(clock, False)
         self.parser = Parser(digest)
         self.secrets, self.on_request = secrets, on_request
+        self.spending, self.holdout = spending, Holdout(holdout, digest) if holdout else None
         self.summary_keys = SummaryKeys(secrets)
         self.fan_out = FanOut(settings.fan_out_wait, store, notices)
         self.forecasts = Forecasts(settings, prices, store)
         self.keep_alive = None
         if settings.keep_alive:
-            self.keep_alive = KeepAlive(settings, store, ledger, digest, notices)
+            self.keep_alive = KeepAlive(settings, store, ledger, digest, notices, spending)
         self.on_close: list[Callable[[], object]] = []
         self._dialects = dialects
         self._routes: dict[tuple[str, ...], tuple[Dialect, Route]] = {}

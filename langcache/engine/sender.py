@@ -1,20 +1,22 @@
 """Sends one request: repair, parse, load, plan, write and transmit, and again after a refusal."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from msgspec.json import decode
 from msgspec.structs import replace
 
+from langcache.budgets import BudgetExceededError
 from langcache.diagnosis.causes import find_edit
 from langcache.engine.attempt import Attempt, Outgoing
 from langcache.engine.engine import Engine
 from langcache.engine.fan_out import Participant, Warm
-from langcache.engine.io import IO
+from langcache.engine.io import IO, run
 from langcache.engine.preparation import Preparer
 from langcache.engine.repair import Repair
 from langcache.engine.requests import SdkRequest, Transmit
+from langcache.engine.spending import Estimate, Hold, Spending
 from langcache.ledger.booking import new_call, send_warming
 from langcache.ledger.records import Call
 from langcache.planning.context import CallContext, Quote
@@ -23,11 +25,17 @@ from langcache.planning.planner import Plan, keys_for, plan_request
 from langcache.planning.remedies import DROP_OPTION, Changes
 from langcache.planning.usage import Usage
 from langcache.providers.base import CannotWarmError, Json
+from langcache.providers.failures import causes_of, headers_of
+from langcache.providers.message_tokens import total
+from langcache.providers.output_limits import limit_of
 from langcache.providers.refusals import refusal_of
-from langcache.providers.writer import apply_plan
+from langcache.providers.writer import apply_plan, as_held_out
 from langcache.records.replies import SHARD, latest_reply
 
 T = TypeVar("T")
+
+REQUEST_IDS = ("apim-request-id", "x-amzn-requestid", "request-id", "x-request-id")
+"""The headers that name a request. A cloud's comes first, since the cloud sends the invoice."""
 
 
 class Sender:
@@ -50,15 +58,20 @@ class Sender:
         """For the same prompt again, once the provider has answered."""
         self.note: str | None = None
         """For the error that the caller gets, which the model's class may wrap in another."""
+        self.headers: Mapping[str, str] = {}
+        """Of the response to the attempt that is under way, once the SDK's patch has seen them."""
         self.outgoing = Outgoing(request.body)
         self._preparer = Preparer(engine, self.dialect, route, request.account, messages, io)
         self._repair = Repair(self._preparer, request.body, context)
-        waits = context.mode == "optimize"
+        self.held_out = bool(context.origin.trial and context.origin.trial.held_out)
+        waits = context.mode == "optimize" and not self.held_out
         self._fan_out = Participant(
             engine.fan_out, route.key, io, waits=waits, streams=request.stream
         )
         self._attempt: Attempt | None = None
         self._reserved: Plan | None = None
+        self._spending = None if context.mode == "off" else engine.spending
+        self._hold: Hold | None = None
         self._answered = False
 
     async def send(self, transmit: Transmit[T]) -> T:
@@ -66,8 +79,11 @@ class Sender:
         began = self.engine.clock.now()
         await self._prepare(began)
         waited_s = self.engine.clock.now() - began if self._fan_out.waited else 0.0
-        self.begin_attempt(self.context.waited_s + waited_s)
+        waited_s += self.context.waited_s
         while True:
+            if self._spending:  # out here, where no SDK can take the refusal for its own failure
+                await self._hold_cost(self._spending)
+            self.begin_attempt(waited_s)
             body = self.outgoing.body
             if self.engine.on_request:
                 self._show(self.engine.on_request, body)
@@ -79,7 +95,7 @@ class Sender:
                 if not again:
                     raise
                 await self._prepare(None)
-                self.begin_attempt()
+                waited_s = 0.0
             else:
                 self._repair.answered(self.engine.clock.now())
                 return response
@@ -101,6 +117,8 @@ class Sender:
     def finish(self, error: BaseException | None) -> None:
         """End the request as it was last planned, and settle what that plan reserved."""
         self.end_attempt(error)
+        if self._hold:
+            self._hold.release()
         self._leave()
 
     def feed(self, event: object) -> None:
@@ -159,14 +177,28 @@ class Sender:
         if engine.keep_alive and plan.lookup.previous:
             engine.keep_alive.resume(plan)
         outgoing = Outgoing(body, plan=plan, appended=appended)
-        if mode == "optimize":
+        if context.mode == "optimize":
             outgoing.body, outgoing.added = apply_plan(
                 self.dialect, arranged, plan, engine.settings.ttl
             )
+        elif self.held_out and allowed.markers:
+            outgoing.body, outgoing.added = as_held_out(self.dialect, body, plan)
         outgoing.read = plan.lookup.warm_tokens if plan.warm else 0
         self.outgoing = self._completed(outgoing)
         if await fan_out.join(plan, self.dialect.warming_output, self._warmer) and fan_out.awaits:
             outgoing.read = plan.lookup.tokens_at(fan_out.awaits)
+
+    async def _hold_cost(self, spending: Spending) -> None:
+        """Count the request against the budgets until it ends, with any retries of the SDK's."""
+        outgoing, plan = self.outgoing, self.outgoing.plan
+        tokens = plan.quote.tokens if plan else round(total(self._preparer.messages))
+        rates = self._preparer.route.prices(tokens, self.engine.clock.now())
+        cost = Estimate.uncached(tokens, rates, limit_of(self.model, outgoing.body))
+        if plan and rates:
+            cost = cost._replace(input_usd=plan.expected_cost(outgoing.read))
+        if self.context.kind == "prewarm":
+            cost = cost._replace(max_output=self.dialect.warming_output)
+        self._hold = await spending.hold(self.context, self.dialect.model, cost, self._io)
 
     def _completed(self, outgoing: Outgoing) -> Outgoing:
         """Add what is no part of the cached prefix."""
@@ -212,6 +244,10 @@ class Sender:
         if self._answered:
             dropped = self.reply.dropped_thinking
             call.repaired, call.dropped_thinking = self._repair.describe(dropped)
+        for cause in causes_of(error) if error else ():
+            self.headers = self.headers or headers_of(cause)
+        call.request_id = next(filter(None, map(self.headers.get, REQUEST_IDS)), None)
+        self.headers = {}
         self.calls.append(call)
         try:
             result = attempt.learn(self.request, self.reply, error, answered=self._answered)
@@ -223,6 +259,8 @@ class Sender:
                     engine.keep_alive.watch(plan, result, call, self.dialect, sent, self.model)
         finally:
             attempt.close(self.reply, None if self._answered else error)
+            if self._hold:
+                self._hold.booked(call, cut_short=self._answered and not self.reply.finished)
 
     def _show(self, listener: Callable[[Json], object], body: Json) -> None:
         try:
@@ -242,10 +280,21 @@ class Sender:
 
         def warm() -> Usage | None:
             context = CallContext(origin=self.context.origin, kind="prewarm")
-            now = self._io.clock.now
+            now, hold = self._io.clock.now, None
+            if self._spending:
+                cost, io = Estimate(plan.expected_cost(self.outgoing.read)), self.engine.blocking
+                try:
+                    hold = run(self._spending.hold(context, dialect.model, cost, io))
+                except BudgetExceededError:  # each waiting call is then judged as a cold one
+                    return None
             call = new_call(context, dialect.provider, dialect.model, now())
             call.site, call.ttl_s = plan.lookup.site.key[:8].hex(), plan.ttl
             call.reason, ledger = "written once for concurrent calls", self.engine.ledger
-            return send_warming(ledger, context, call, dialect, lambda: resend(body), now)
+            try:
+                return send_warming(ledger, context, call, dialect, lambda: resend(body), now)
+            finally:
+                if hold:
+                    hold.booked(call)
+                    hold.release()
 
         return warm

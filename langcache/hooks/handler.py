@@ -1,6 +1,6 @@
 """The callback handler. Every way in only attaches it to a run."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
 from operator import attrgetter
 from typing import Any, cast
@@ -55,11 +55,14 @@ register_configure_hook(AMBIENT, inheritable=True)
 register_configure_hook(cast(Any, INSTALLED), inheritable=True)
 
 
-def context_outside_run(engine: Engine, metadata: Mapping[str, Any]) -> CallContext:
+def context_outside_run(
+    engine: Engine, metadata: Mapping[str, Any], messages: Sequence[BaseMessage] = ()
+) -> CallContext:
     """Describe a request of our own, such as a prewarm, which an installed cache must see too."""
     installed = INSTALLED.handler
     others = [runs.Run(installed, (), metadata)] if isinstance(installed, Handler) else []
-    return runs.shared(engine, context_of(engine, metadata), others)
+    context = runs.shared(engine, context_of(engine, metadata), others)
+    return engine.holdout.assigned(context, messages) if engine.holdout else context
 
 
 class Handler(runs.BaseHandler):
@@ -119,13 +122,15 @@ class Handler(runs.BaseHandler):
         if len(handlers) > 1 and (trace := trace_for(handlers, run_id, run.context.kind)):
             origin = run.context.origin._replace(observers=(trace.add,))
             run.context = replace(run.context, origin=origin)
-        run.class_name = serialized.get("id", ["?"])[-1]
+        engine, run.class_name = self.engine, serialized.get("id", ["?"])[-1]
         seen = str(serialized.get("id")), len(self.stages)
         if seen not in self._patched and (
-            self.stages or run.context.mode != "off" or self.engine.must_repair(messages[0])
+            self.stages or run.context.mode != "off" or engine.must_repair(messages[0])
         ):
             collector.watch()
-            model_patches.install(every_class=bool(self.stages))
+            model_patches.install(
+                every_class=bool(self.stages or engine.spending or engine.holdout)
+            )
             self._patched.add(seen)
         run.announce()
 

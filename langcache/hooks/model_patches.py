@@ -71,6 +71,8 @@ def _shim(
     engine, stages = run.handler.engine, () if outer else run.handler.stages
     if run.context.mode == "off" and not (stages or own or engine.must_repair(messages)):
         return None
+    if engine.holdout:
+        stages = (engine.holdout, *stages)
     arguments = dict(zip(("stop", "run_manager"), args, strict=False), **kwargs)
     if arguments.get("stop") is None:
         arguments.pop("stop", None)

@@ -9,10 +9,12 @@ from langchain_core.language_models import BaseChatModel
 from langchain_core.messages.ai import UsageMetadata, add_usage
 from langchain_core.outputs import ChatGeneration, ChatGenerationChunk
 from langchain_core.runnables import RunnableBinding
+from msgspec.structs import replace
 
 from langcache.engine.engine import Engine
 from langcache.engine.io import IO
 from langcache.engine.preparation import quote_request
+from langcache.engine.spending import Estimate, Hold, Spending
 from langcache.engine.stages import ModelCall, Response, Stage, for_caller, has_tokens
 from langcache.hooks import sdk_patches
 from langcache.hooks.sdk_patches.active import ACTIVE, ActiveCall
@@ -20,8 +22,12 @@ from langcache.ledger.booking import new_call, reported_usage
 from langcache.ledger.records import Call
 from langcache.planning.context import CallContext, CallKind, Quote
 from langcache.providers.base import CannotWarmError, without
+from langcache.providers.message_tokens import total
 from langcache.providers.model_classes import ModelClass, model_class_of
+from langcache.providers.output_limits import limit_of
+from langcache.providers.refusals import refusal_of
 from langcache.providers.signed_thinking import withhold_thinking
+from langcache.providers.stock_markers import with_stock_markers
 from langcache.providers.strip_markers import strip_arguments, strip_messages
 from langcache.repair.history import fitted
 
@@ -60,7 +66,15 @@ class Pipeline(NamedTuple):
         """Pass a call to the next stage, or after the last one to its model."""
         if stages := self.stages or own_stages(call.model):
             return await stages[0].send(call, self._replace(stages=stages[1:]))
-        return await _Invocation(self, fitted(call, self.engine.settings)).start()
+        call = fitted(call, self.engine.settings)
+        if call.context.origin.trial and (marked := _as_stock(call)):
+            try:
+                return await _Invocation(self, marked).start()
+            except Exception as error:  # the markers must not fail a call that would succeed
+                refusal = refusal_of(error)
+                if refusal is None or refusal.overflow or refusal.reasoning:
+                    raise
+        return await _Invocation(self, call).start()
 
     async def quote(self, call: ModelCall) -> Quote | None:
         """Price a call without sending it. `None` if its request cannot be built."""
@@ -70,6 +84,7 @@ class Pipeline(NamedTuple):
         if model_class is None or call.context.mode == "off":
             return None
         call = fitted(call, self.engine.settings)
+        call = (call.context.origin.trial and _as_stock(call)) or call
         messages, arguments = as_accepted(call.context, model_class, call.messages, call.arguments)
         try:
             request = sdk_patches.build_request(model_class, call.model, messages, arguments)
@@ -117,6 +132,15 @@ def as_accepted(
     return strip_messages(messages, accepted), strip_arguments(arguments, accepted)
 
 
+def _as_stock(call: ModelCall) -> ModelCall | None:
+    """A held-out call with stock's markers, if it needs them. No middleware marks a summary."""
+    trial = call.context.origin.trial
+    if not (trial and trial.held_out) or call.context.kind != "call":
+        return None
+    marked = with_stock_markers(call.model, call.messages, call.arguments)
+    return marked and replace(call, messages=marked[0], arguments=marked[1])
+
+
 def book_unreached(
     engine: Engine,
     context: CallContext,
@@ -150,6 +174,7 @@ class _Invocation:
         self._response = Response()
         self._usage: UsageMetadata | None = None
         """LangChain's own counts, for a call whose request we never see."""
+        self._hold: Hold | None = None
         self._began = self._io.clock.now()
 
     async def start(self) -> Response:
@@ -159,6 +184,8 @@ class _Invocation:
         method, streams = await self._bound_method(outer if is_callers else None)
         # The guard can only use an answer to the caller's call, in the form that was asked for.
         kept = self._kept if outer and is_callers and outer.streams == streams else []
+        if (spending := self._engine.spending) and call.context.mode != "off":
+            await self._hold_cost(spending)
         response.on_end(self._end)
         if streams:
             response.stream, response.pull = method(), self._pull
@@ -193,6 +220,17 @@ class _Invocation:
         if model_class := self._active.reach(model):
             messages, arguments = as_accepted(call.context, model_class, messages, arguments)
         return partial(method, messages, **arguments), streams
+
+    async def _hold_cost(self, spending: Spending) -> None:
+        """Count a call against the budgets by its messages, unless a sender will by its request."""
+        call = self._call
+        provider, name = _names_of(call)
+        if self._active.listening and sdk_patches.sees(call.model, name, call.messages):
+            return
+        tokens = total(call.messages)
+        rates = self._engine.prices.rates(provider, name, round(tokens), self._began)
+        cost = Estimate.uncached(tokens, rates, limit_of(call.model, call.arguments))
+        self._hold = await spending.hold(call.context, name, cost, self._io)
 
     async def _generate(self, method: Callable[[], Any], kept: list[Any]) -> None:
         response, token = self._response, ACTIVE.set(self._active)
@@ -253,14 +291,22 @@ class _Invocation:
             sender.finish(error)
             response.calls, response.after = sender.calls, sender.after
         elif call.context.mode != "off" and (error is None or call.context.in_fallback):
-            params: Mapping[str, Any] = {}
-            with suppress(Exception):
-                params = call.model._get_ls_params(**call.arguments)
             name = type(call.model).__name__
-            provider = params.get("ls_provider") or "unknown"
-            record = new_call(
-                call.context, provider, params.get("ls_model_name") or name, self._began
-            )
+            record = new_call(call.context, *_names_of(call), self._began)
             record.error = None if isinstance(error, GeneratorExit | None) else type(error).__name__
             book_unreached(self._engine, call.context, record, self._usage, name)
             response.calls = [record]
+            if self._hold:
+                self._hold.booked(record)
+        # A call that was abandoned may be billed, so with no record its expected cost stays.
+        if self._hold and (response.calls or isinstance(error, Exception | None)):
+            self._hold.release()
+
+
+def _names_of(call: ModelCall) -> tuple[str, str]:
+    """A call's provider and model, as its class names them."""
+    params: Mapping[str, Any] = {}
+    with suppress(Exception):
+        params = call.model._get_ls_params(**call.arguments)
+    provider = params.get("ls_provider") or "unknown"
+    return provider, params.get("ls_model_name") or type(call.model).__name__

@@ -34,7 +34,8 @@ async def prewarm(
         context=replace(context_outside_run(engine, metadata), kind="prewarm"),
         metadata=metadata,
     )
-    if call.context.mode != "optimize":
+    trial = call.context.origin.trial
+    if call.context.mode != "optimize" or (trial and trial.held_out):
         return None
     try:
         if await pipeline.quote(call) is None:

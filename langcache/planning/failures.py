@@ -23,7 +23,7 @@ class ErrorKind(StrEnum):
     UNKNOWN = "unknown"
     """This route did not answer this request, and another may."""
     INTERRUPT = "interrupt"
-    """It is no failure: the application has stopped the call."""
+    """It is no failure: the application or its budget has stopped the call."""
 
 
 class Failure(NamedTuple):

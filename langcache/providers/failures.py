@@ -33,6 +33,7 @@ _RETRY_DELAY = re.compile(r"retrydelay\W+([\d.]+)s")
 _REFUSED_IN_STREAM = re.compile(r"invalid_request_error|invalid_prompt|validationexception")
 _DENIED_IN_STREAM = re.compile(r"authentication_error|permission_error|billing_error")
 
+_INTERRUPT_CLASSES = {"GraphBubbleUp", "BudgetExceededError"}
 _DENIED_CLASSES = {
     *("ModelAuthenticationError", "ModelPermissionDeniedError", "ModelNotFoundError"),
     *("NoCredentialsError", "PartialCredentialsError", "CredentialRetrievalError", "SSOError"),
@@ -54,7 +55,7 @@ def classify(error: BaseException, now: float | None = None) -> Failure:
     """Tell what kind of failure an error is. A `retry-after` date is counted from `now`."""
     causes = causes_of(error)
     classes = {cls.__name__ for cause in causes for cls in type(cause).__mro__}
-    if not isinstance(error, Exception) or "GraphBubbleUp" in classes:
+    if not isinstance(error, Exception) or classes & _INTERRUPT_CLASSES:
         return Failure(ErrorKind.INTERRUPT)
     status = status_of(error)
     text = " ".join(
@@ -137,7 +138,7 @@ def causes_of(error: BaseException) -> list[BaseException]:
 
 def _retry_after(causes: list[BaseException], text: str, now: float) -> float | None:
     asked = [
-        (_headers(cause).get(name), unit)
+        (headers_of(cause).get(name), unit)
         for cause in causes
         for name, unit in (("retry-after-ms", 0.001), ("retry-after", 1.0))
     ]
@@ -150,7 +151,8 @@ def _retry_after(causes: list[BaseException], text: str, now: float) -> float | 
     return None
 
 
-def _headers(error: BaseException) -> Mapping[str, str]:
+def headers_of(error: BaseException) -> Mapping[str, str]:
+    """Find the headers of the response that an SDK's error holds."""
     response = getattr(error, "response", None)
     if isinstance(response, dict):
         headers = response.get("ResponseMetadata", {}).get("HTTPHeaders")

@@ -7,6 +7,9 @@ from langcache.planning.order import arrange
 from langcache.planning.planner import Plan
 from langcache.planning.prompt import WHOLE, Place, Prompt, Role
 from langcache.providers.base import Controls, Dialect, Edit, Json, Written
+from langcache.providers.chat import Chat
+
+_HELD_OUT_FIELDS = ("stream_options", "prompt_cache_key")
 
 
 def apply_plan(dialect: Dialect, body: Json, plan: Plan, wanted_ttl: int | None) -> Written:
@@ -44,6 +47,25 @@ def apply_plan(dialect: Dialect, body: Json, plan: Plan, wanted_ttl: int | None)
         refused=refused,
     )
     return dialect.join(body, items, controls)
+
+
+def as_held_out(dialect: Dialect, body: Json, plan: Plan) -> Written:
+    """Add only the fields that ask for a stream's usage, and that keep tenants apart."""
+    context = plan.lookup.context
+    controls = Controls(
+        ttls=[],
+        writes_to_end=True,
+        wanted_ttl=None,
+        cache_key=None,
+        tenant_key=plan.lookup.prompt.root.hex() if context.origin.tenant else None,
+        conversation=plan.conversation.hex(),
+        ask_why=False,
+        previous_id=None,
+        refused=context.allowed.without,
+    )
+    offered = dialect.request_fields(body, controls) if isinstance(dialect, Chat) else {}
+    names = [name for name in _HELD_OUT_FIELDS if name in offered and name not in controls.refused]
+    return Written(body | {name: offered[name] for name in names} if names else body, names)
 
 
 def _edits(prompt: Prompt, markers: Mapping[Place, int]) -> dict[int, Edit]:

@@ -1,4 +1,4 @@
-"""The keys that compaction and fallback add to a reply's `response_metadata`."""
+"""The keys that compaction, fallback and a holdout add to a reply's `response_metadata`."""
 
 from collections.abc import Sequence
 from itertools import compress, count, repeat
@@ -13,6 +13,8 @@ ROUTE = "langcache_route"
 """The name of the fallback route that wrote the reply."""
 STAY = "langcache_stay"
 """The random key of the conversation's record of its route, if it has one."""
+TRIAL = "langcache_trial"
+"""The share of the holdout in whose trial the reply's conversation is, in either group."""
 
 _metadata = attrgetter("response_metadata")
 

@@ -10,6 +10,7 @@ from redis import exceptions
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
+from langcache.state.counters import Addition
 from langcache.state.encoding import Change
 
 NAMESPACE = "langcache:2:"
@@ -81,6 +82,14 @@ class RedisClient:
                 pipeline.delete(NAMESPACE + name)
         pipeline.execute()
         return True
+
+    def add(self, additions: Sequence[Addition], now: float) -> list[int]:
+        pipeline = self._pipeline()
+        for name, amount, expires in additions:
+            pipeline.incrby(NAMESPACE + name, amount)
+            pipeline.expire(NAMESPACE + name, round(expires - now))
+        totals: list[int] = pipeline.execute()[::2]
+        return totals
 
     def secret(self, offered: bytes) -> bytes | None:
         """Offer a secret with no expiry, which a Redis that evicts only expiring keys keeps."""

@@ -22,6 +22,7 @@ from langcache.clock import Clock
 from langcache.planning.rules import DAY
 from langcache.planning.tables import PRIVATE, Key, Update
 from langcache.state.bounded import Bounded, Held
+from langcache.state.counters import Addition
 from langcache.state.encoding import Change, decode, encode, name_of
 from langcache.state.store import Store
 from langcache.state.threads import DaemonPool
@@ -31,6 +32,8 @@ T = TypeVar("T")
 
 TIMEOUT_S = 0.25
 """The most that a call waits for the store, which is little beside the model's own time."""
+COUNTERS_TIMEOUT_S = 2.0
+"""The same for counters. A late answer there costs more than a miss: a budget may not hold."""
 REST_S = 2.0
 """After a failure, the store is left alone for so long."""
 INCIDENT_S = 600.0
@@ -61,6 +64,9 @@ class Client(Protocol):
         self, changes: Mapping[str, Change], expected: Mapping[str, bytes | None], now: float
     ) -> bool:
         """Write changes. False, with nothing written, if an expected value is seen to differ."""
+
+    def add(self, additions: Sequence[Addition], now: float) -> Sequence[int]:
+        """Add to counters, each atomically. Returns their totals, as they are then or later."""
 
     def secret(self, offered: bytes) -> bytes | None:
         """Offer a secret, and get the first that any worker offered."""
@@ -119,12 +125,21 @@ class SharedStore(Store):
     async def ashared_secret(self) -> bytes | None:
         return self._secret or await self._aask(self._read_secret)
 
+    def sync_counters(self) -> None:
+        self._ask(self._send_counters, COUNTERS_TIMEOUT_S)
+
+    async def async_counters(self) -> None:
+        await self._aask(self._send_counters, COUNTERS_TIMEOUT_S)
+
+    def publish_counters(self) -> None:
+        self._start_flush(REST_S)
+
     def release(self, lease: bytes) -> None:
         self._queue(_lease_name(lease), _Write(None))
 
     def close(self) -> None:
         super().close()
-        if self._pending:
+        if self._pending or self.counters.unsent:
             self._start_flush(rest=0)
         wait([self._writer.submit(self._client.close)], 4 * TIMEOUT_S)  # after any flush
         self._readers.close()
@@ -139,17 +154,17 @@ class SharedStore(Store):
         elif changed:
             self._queue(name_of(update.table, update.key), _Write(encode(held)))
 
-    def _ask(self, read: Callable[[], T]) -> T | None:
+    def _ask(self, read: Callable[[], T], timeout: float = 0.0) -> T | None:
         """What `read` returns, or `None` if the store is down or late."""
         if reading := self._start_read(read):
             with suppress(TimeoutError):
-                reading.result(TIMEOUT_S)
+                reading.result(max(timeout, TIMEOUT_S))
         return self._answer(reading) if reading else None
 
-    async def _aask(self, read: Callable[[], T]) -> T | None:
+    async def _aask(self, read: Callable[[], T], timeout: float = 0.0) -> T | None:
         if reading := self._start_read(read):
             with suppress(TimeoutError):
-                await asyncio.wait_for(asyncio.wrap_future(reading), TIMEOUT_S)
+                await asyncio.wait_for(asyncio.wrap_future(reading), max(timeout, TIMEOUT_S))
         return self._answer(reading) if reading else None
 
     def _start_read(self, read: Callable[[], T]) -> Future[T | None] | None:
@@ -199,6 +214,9 @@ class SharedStore(Store):
             self._secret = self._secret or secret
         return self._secret
 
+    def _send_counters(self) -> None:
+        self.counters.send(self._client.add)
+
     def _queue(self, name: str, write: _Write) -> None:
         with self._lock:
             self._pending.pop(name, None)  # keep the order: a record before its lease's release
@@ -219,11 +237,12 @@ class SharedStore(Store):
             with self._lock:
                 names = list(islice(self._pending, BATCH))
                 self._sending = {name: self._pending.pop(name) for name in names}
-                if not (self._sending or self._down):
+                if not (self._sending or self._down or self.counters.unsent):
                     self._flusher = None
                     return
             try:
                 self._send(self._sending)
+                self._send_counters()
             except Exception as error:
                 self._fail(error)
                 with self._lock:  # updates refer to whole prompts, so they do not wait

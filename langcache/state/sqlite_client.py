@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping, Sequence, Sized
 from itertools import chain
 from pathlib import Path
 
+from langcache.state.counters import Addition
 from langcache.state.encoding import Change
 from langcache.state.sqlite_file import PAGE_BYTES, Connection, UnusableFileError, result_code
 
@@ -32,8 +33,12 @@ _WRITE = """
 _TAKE_LEASE = """
     INSERT INTO records VALUES (:name, x'', :until)
     ON CONFLICT (name) DO UPDATE SET expires = :until WHERE expires <= :now"""
+_ADD = """
+    INSERT INTO counters VALUES {} ON CONFLICT (name) DO UPDATE
+    SET total = excluded.total + total * (expires > ?), expires = excluded.expires"""
+_TOTALS = "SELECT group_concat(name || ',' || total) FROM counters WHERE name IN ({})"
 _DROP_EXPIRED = """
-    DELETE FROM records WHERE rowid IN (SELECT rowid FROM records WHERE expires <= ? LIMIT 1000)"""
+    DELETE FROM {0} WHERE rowid IN (SELECT rowid FROM {0} WHERE expires <= ? LIMIT 1000)"""
 _PAGES_IN_USE = "SELECT page_count - freelist_count FROM pragma_page_count, pragma_freelist_count"
 # Of those written longest ago, the ones that expire first, so that what sites have learned stays.
 _EVICT = """
@@ -88,6 +93,14 @@ class SqliteClient:
             cells = [*chain(*rows, *expected.items()), now]
             return not rows or db.execute(statement, cells).rowcount > 0
 
+    def add(self, additions: Sequence[Addition], now: float) -> list[int]:
+        names = [name for name, _, _ in additions]
+        with self._reader.use() as db:
+            db.execute(_ADD.format(_slots("(?,?,?)", additions)), [*chain(*additions), now])
+            parts = db.execute(_TOTALS.format(_slots("?", names)), names).fetchone()[0].split(",")
+        totals = dict(zip(parts[::2], map(int, parts[1::2]), strict=True))
+        return [totals[name] for name in names]
+
     def secret(self, offered: bytes) -> bytes | None:
         with self._reader.use() as db:
             if not db.execute("SELECT 1 FROM secret").fetchall():
@@ -112,7 +125,8 @@ class SqliteClient:
                 time.sleep(0.01)  # SQLite does not wait for another worker's checkpoint
         self._until_sweep -= rows
         if self._until_sweep < 0:
-            db.execute(_DROP_EXPIRED, [now])
+            for table in "records", "counters":
+                db.execute(_DROP_EXPIRED.format(table), [now])
             if db.execute(_PAGES_IN_USE).fetchone()[0] * PAGE_BYTES > MAX_RECORDS_BYTES:
                 db.execute(_EVICT)
             self._until_sweep = SWEEP_ROWS

@@ -21,6 +21,8 @@ SCHEMA = (
     "CREATE TABLE records (name TEXT PRIMARY KEY, value BLOB NOT NULL, expires REAL NOT NULL)",
     "CREATE INDEX records_by_expiry ON records (expires)",
     "CREATE TABLE secret (id INTEGER PRIMARY KEY CHECK (id = 1), value BLOB NOT NULL)",
+    "CREATE TABLE counters (name TEXT PRIMARY KEY, total INTEGER NOT NULL, expires REAL NOT NULL)",
+    "CREATE INDEX counters_by_expiry ON counters (expires)",
     f"PRAGMA application_id = {APPLICATION_ID}",
     f"PRAGMA user_version = {FORMAT}",
 )

@@ -10,6 +10,7 @@ from langcache import forking
 from langcache.clock import Clock
 from langcache.planning.tables import PRIVATE, TEXTS, Key, Snapshot, Table, Update
 from langcache.state.bounded import Bounded
+from langcache.state.counters import Counters
 from langcache.state.texts import Texts
 
 V = TypeVar("V")
@@ -33,6 +34,7 @@ class Store:
     def __init__(self, clock: Clock) -> None:
         self.clock, self._now = clock, clock.now
         self.texts = Texts(clock)
+        self.counters = Counters(clock, shared=self.shared)
         self._tables = _Tables()
         self.after_fork()
         forking.watch(self)
@@ -83,6 +85,15 @@ class Store:
                 changed = self._tables[update.table].apply(update, now)
                 if self.shared and not update.key.startswith(PRIVATE):
                     self._publish(update, changed)
+
+    def sync_counters(self) -> None:
+        """Send what has been added to `counters`, and learn what other workers have added."""
+
+    async def async_counters(self) -> None:
+        """The async form of `sync_counters`."""
+
+    def publish_counters(self) -> None:
+        """Do the same, without waiting."""
 
     def release(self, lease: bytes) -> None:
         """Give up a lease early, without waiting."""

@@ -78,6 +78,7 @@ def test_format_1_opens(path, store, warnings):
     assert stored(store, Table("sample", Sample, 10, DAY)) == Sample(7, ["a"])
     assert stored(store) is None, "its value is not MessagePack"
     assert store.shared_secret() == bytes(range(32))
+    assert store._client.add([("spent", 1, 4e9)], store.clock.now()) == [8]
     store.commit(ADD_ONE)
     flushed(store)
     assert stored(open_store(f"sqlite:///{path}", store.clock)) == 1 and warnings() == []

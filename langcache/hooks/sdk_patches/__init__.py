@@ -1,6 +1,7 @@
 """One file for each kind of SDK: a patch where it sends, which is inert outside a call of ours."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import cache
 from importlib import import_module
 from types import ModuleType
@@ -8,7 +9,9 @@ from typing import Any
 
 from langcache.engine.requests import SdkRequest
 from langcache.providers.base import without
-from langcache.providers.model_classes import ModelClass
+from langcache.providers.model_classes import ModelClass, model_class_of
+
+_seen: set[tuple[type, str]] = set()
 
 
 def install(module: str, sdk: str) -> bool:
@@ -26,6 +29,16 @@ def _installed(module: str, sdk: str) -> ModuleType | None:
     except (ImportError, AttributeError):
         return None
     return patches
+
+
+def sees(model: Any, name: str, messages: Any) -> bool:
+    """Whether the patches take a supported model's requests. Some formats of its SDK's pass by."""
+    if (type(model), name) not in _seen and (model_class := model_class_of(model.__class__)):
+        with suppress(Exception):  # what is wrong with the call will show when it is sent
+            if build_request(model_class, model, messages, {}) is None:
+                return False
+            _seen.add((type(model), name))
+    return True
 
 
 def build_request(

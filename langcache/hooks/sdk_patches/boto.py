@@ -74,7 +74,7 @@ async def _book_retry(
     caught_exception: Exception | None = None,
 ) -> Any:
     if (again := await proceed()) and operation_model.name in OPERATIONS:
-        sender.end_attempt(caught_exception or HTTPStatusError(response[0].status_code))
+        sender.end_attempt(caught_exception or HTTPStatusError(response[0]))
         sender.begin_attempt()
     return again
 
@@ -168,6 +168,8 @@ def _read(
         _limit(request_context, active.context.max_retries, active.timeout)
         sent = request if body is None else request | {"body": msgspec.json.encode(body)}
         http, parsed = await send(client, operation, sent, request_context)
+        assert active.sender
+        active.sender.headers = http.headers
         _listen(_checked(client, operation, http, parsed), operation)
         return http, parsed
 

@@ -19,8 +19,8 @@ Proceed = Callable[[], Awaitable[Any]]
 class HTTPStatusError(Exception):
     """An error response that the SDK retried without making an exception of it."""
 
-    def __init__(self, status_code: int) -> None:
-        self.status_code = status_code
+    def __init__(self, response: Any) -> None:
+        self.status_code, self.headers = response.status_code, response.headers
 
 
 def watch(owner: object, name: str, watcher: Callable[..., Coroutine[Any, Any, Any]]) -> None:
@@ -47,7 +47,7 @@ async def back_off(sender: Sender, proceed: Proceed, *args: Any, **kwargs: Any) 
     The SDK calls it with the failed response, or else inside an `except`.
     """
     response = kwargs.get("response")
-    error = sys.exception() if response is None else HTTPStatusError(response.status_code)
+    error = sys.exception() if response is None else HTTPStatusError(response)
     sender.end_attempt(error or ConnectionError())
     result = await proceed()
     sender.begin_attempt()

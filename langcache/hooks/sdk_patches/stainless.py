@@ -65,6 +65,7 @@ def renew(sdk: str) -> None:
 
 def _see_data(client: Any, data: Any, *args: Any, **kwargs: Any) -> None:
     if (active := ACTIVE.get()) and active.sender:
+        active.sender.headers = kwargs["response"].headers
         active.sender.feed(data)
 
 
