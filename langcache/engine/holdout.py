@@ -55,12 +55,12 @@ class Holdout(NamedTuple):
         return replace(context, origin=origin)
 
     def _began_outside(self, messages: Sequence[BaseMessage]) -> bool:
-        """Go by the earliest reply that can tell: an example has no metadata, nor has plain text.
+        """Go by the earliest reply that can tell: an example cannot, nor one stored as text.
 
         A later one may be a sub-agent's, whose own history began during the trial.
         """
         replies = (each.response_metadata for each in messages if each.type in REPLIES)
-        earliest = next(filter(None, replies), None)
+        earliest = next((each for each in replies if "model_provider" in each), None)
         return earliest is not None and earliest.get(TRIAL) != str(self.share)
 
 

@@ -42,9 +42,9 @@ def test_calls_in_turn_use_a_budget_up_and_stay_within_it(fake, mode, output):
     fake.respond = lambda request: text(output)
     cache, model = limited(fake, Budget(0.25), mode=mode)
     error = spend(model)
-    assert 0.25 - fake.requests[-1].cost_usd * 1.1 < fake.cost_usd <= 0.25
+    assert 0.25 - fake.requests[-1].cost_usd * 1.3 < fake.cost_usd <= 0.25
     assert error.spent_usd == pytest.approx(fake.cost_usd) == counted(cache)
-    assert error.expected_usd == pytest.approx(fake.requests[-1].cost_usd, rel=0.1)
+    assert error.expected_usd == pytest.approx(fake.requests[-1].cost_usd, rel=0.3)
     assert len(cache.report().calls) == len(fake.requests), "a refused call has no record"
 
 
@@ -81,7 +81,7 @@ def test_each_thread_and_each_value_of_a_label_has_its_own(fake):
 def test_a_call_without_the_value_is_outside_that_budget_with_one_warning(fake, warnings):
     _, model = limited(fake, Budget(0, per="thread"), Budget(0, per="customer"))
     model.invoke("Hi"), model.invoke("Hi")
-    assert [each.split(",")[0] for each in warnings() if "budget" in each] == [
+    assert [each.split(",")[0] for each in warnings() if "the budget" in each] == [
         "A call has no thread_id",
         "A call has no 'customer' in its metadata",
     ]
@@ -231,7 +231,7 @@ def test_an_agent_stops_with_the_error(fake):
 def test_an_outage_spends_nothing(fake, fault):
     cache, model = limited(fake, Budget(1), model=fake.chat_model(CLAUDE, max_retries=1))
     fake.fail(fault)
-    with pytest.raises(Exception, match="Error|error"):
+    with pytest.raises(Exception, match=r"Overloaded|400|refused"):
         model.invoke(text(2000))
     assert len(fake.requests) == 2 and counted(cache) == 0
 

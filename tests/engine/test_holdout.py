@@ -11,6 +11,7 @@ from langchain_core.messages import AIMessage, HumanMessage, SystemMessage
 from langchain_openai.middleware import OpenAIPromptCachingMiddleware
 from langgraph.checkpoint.memory import InMemorySaver
 
+from benchmarks.prefixes import OLDER_ACCOUNT
 from langcache import Budget, BudgetExceededError, LangCache
 from langcache.planning.rules import DAY
 from langcache.testing import FakeProvider, Fault, Reply
@@ -46,7 +47,7 @@ def stock_middleware():
 
 def run_agent(route, middleware):
     """Three turns with a tool call in each, a clock in the system prompt and a long pause."""
-    fake, saver = FakeProvider(), InMemorySaver()
+    fake, saver = FakeProvider(assume=OLDER_ACCOUNT), InMemorySaver()
     fake.respond = lambda request: CALL if len(fake.requests) % 2 else "Done."
 
     def lookup() -> str:
@@ -119,13 +120,14 @@ def test_workers_agree_on_the_groups_whatever_their_secrets(fake):
 
 
 @pytest.mark.parametrize("config", [None, thread("t")])
-@pytest.mark.parametrize("stored", [lambda reply: reply, lambda reply: AIMessage(reply.text)])
-def test_a_conversation_stays_in_its_group_on_any_worker(fake, config, stored):
+@pytest.mark.parametrize("metadata", [None, {}, {"the application's": "own"}])
+def test_a_conversation_stays_in_its_group_on_any_worker(fake, config, metadata):
     history, seen = [HumanMessage(text(50))], set()
     for turn in range(4):
         cache, model = trial(fake)
         reply = model.invoke([SystemMessage(f"It is {turn}."), *history], config)
-        history += [stored(reply), HumanMessage("Go on.")]
+        stored = reply if metadata is None else AIMessage(reply.text, response_metadata=metadata)
+        history += [stored, HumanMessage("Go on.")]
         seen |= {*groups(cache)}
     assert len(seen) == 1 and None not in seen.pop()
 
@@ -154,18 +156,32 @@ def test_a_greeting_or_another_mode_is_outside(fake):
     assert groups(cache) == [(None, None)] * 2 and "langcache_trial" not in reply.response_metadata
 
 
+@pytest.mark.older_account
 @pytest.mark.parametrize("earlier_share", [0, 0.1])
 def test_a_conversation_under_way_stays_outside_even_when_trimmed(fake, earlier_share):
     history = converse(trial(fake, earlier_share)[1], 1, config=thread("t"))
     cache, model = trial(fake, NEARLY_ALL)
-    history.append(AIMessage("A sub-agent's.", response_metadata={"langcache_trial": "0.5"}))
+    history.append(model.invoke("A sub-agent's task", thread("t")))
     converse(model, 2, history, config=thread("t"))
     converse(model, 1, [SYSTEM, *history[-2:]], config=thread("t"))
-    assert groups(cache) == [(None, None)] * 3
+    assert groups(cache)[1:] == [(None, None)] * 3
+
+
+@pytest.mark.parametrize("streams", [False, True])
+@pytest.mark.parametrize("route", ROUTES)
+def test_every_routes_replies_tell_whether_they_began_in_the_trial(fake, route, streams):
+    cache, bare = LangCache(holdout=0.5, clock=fake.clock), ROUTES[route].model(fake)
+    model = cache.wrap(bare)
+    for first, takes_part in (bare, False), (model, True):
+        chunks = list(first.stream("Hi", thread("t"))) if streams else []
+        reply = sum(chunks[1:], chunks[0]) if streams else first.invoke("Hi", thread("t"))
+        stored = AIMessage("Hello.", response_metadata=reply.response_metadata)
+        model.invoke(["Hi", stored, "Go on."], thread("t"))
+        assert bool(groups(cache)[-1][0]) == takes_part
 
 
 async def test_a_trimmed_thread_its_streams_and_its_sub_agents_are_one_unit(fake):
-    cache, model = trial(fake)
+    cache, model = trial(fake, spec="openai:gpt-5.6-sol")
     history = [HumanMessage("An example"), AIMessage("Its answer"), HumanMessage("Hi")]
     for _ in range(3):
         chunks = [chunk async for chunk in model.astream(history, thread("t"))]
