@@ -15,6 +15,9 @@ if TYPE_CHECKING:
     from langcache.replay.files import Recording
     from langcache.replay.pricing import Priced
 
+ASSUMED_READ = 0.1
+"""The read price of most Claude models, as a share of the input price."""
+
 
 @click.command()
 @click.argument("files", metavar="FILE...", nargs=-1, required=True, type=FILE)
@@ -39,7 +42,7 @@ def replay(
     recording = _read(files)
     priced = _price(recording, model, read_price)
     requests = sum(len(each.requests) for each in priced.conversations)
-    with progress("Replaying", len(totals.SETTINGS)) as advance:
+    with progress("Replaying", len(totals.RUNS)) as advance:
         result = totals.replay(priced.conversations, advance)
     costs = costs_of(recording, result, repriced=bool(model) or priced.read_price is not None)
     (_print_json if as_json else _print_table)(costs, priced, requests)
@@ -62,16 +65,18 @@ def _read(files: Sequence[Path]) -> "Recording":
 
 
 def _price(recording: "Recording", model: str | None, read_price: float | None) -> "Priced":
+    from langcache.providers.named import unpriced
+    from langcache.providers.prices import Prices
     from langcache.replay.pricing import at_list_prices, at_read_price
 
     if read_price is not None:
         return at_read_price(recording.conversations, read_price)
-    try:
-        priced = at_list_prices(recording.conversations, time.time(), model)
-    except ValueError as error:
-        raise click.ClickException(str(error)) from None
-    if priced.read_price is not None:
+    priced = at_list_prices(recording.conversations, Prices(), time.time(), model)
+    if not priced.conversations:
+        if model:
+            raise click.ClickException(f"{unpriced(model)} Or set --read-price.")
         click.echo("No model here has a known price. Set --model or --read-price.", err=True)
+        return at_read_price(recording.conversations, ASSUMED_READ)
     for name, count in priced.left_out.most_common():
         click.echo(f"No price is known for {name!r}. Conversations left out: {count:,}.", err=True)
     return priced

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from langcache.ledger.report import report_of
+from langcache.providers.prices import Prices
 from langcache.replay.baselines import fixed_cost, separate_heads
 from langcache.replay.files import Recording
 from langcache.replay.pricing import at_list_prices
@@ -71,7 +72,8 @@ def _is_faithful(recording: Recording) -> bool:
     logged = [each for each in recording.conversations if each.logged]
     if not logged:
         return True
-    priced = at_list_prices(logged, logged[0].requests[0].at).conversations
+    priced = at_list_prices(logged, Prices(), logged[0].requests[0].at).conversations
     stock = sum(fixed_cost(each, each.ttls[0]) for each in separate_heads(priced))
-    explained = recording.unexplained_tokens <= TOLERANCE * recording.billed.input_tokens
-    return explained and abs(stock - recording.stock_usd) <= TOLERANCE * recording.stock_usd
+    own = recording.logged
+    explained = own.unexplained_tokens <= TOLERANCE * recording.billed.input_tokens
+    return explained and abs(stock - own.stock_usd) <= TOLERANCE * own.stock_usd

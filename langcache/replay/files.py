@@ -4,16 +4,15 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import chain, pairwise
-from operator import attrgetter
 from pathlib import Path
 from typing import Annotated
 
 import msgspec
 
-from langcache.ledger.records import Call
 from langcache.ledger.reports.files import DAMAGED_GZIP, TOO_LONG, LogError, LogFile, read_lines
 from langcache.ledger.totals import CallTotals
-from langcache.replay.traffic import Request
+from langcache.replay.logs import LoggedTraffic
+from langcache.replay.traffic import Recorded, Request
 
 MAX_LINE_BYTES = 64 * 2**20
 """A trace has a whole conversation on each line."""
@@ -27,18 +26,6 @@ Seconds = Annotated[float, msgspec.Meta(ge=0, le=MAX_SECONDS)]
 
 
 @dataclass(slots=True)
-class Recorded:
-    """A conversation that has no price yet."""
-
-    requests: list[Request]
-    model: str | None = None
-    provider: str | None = None
-    site: str = ""
-    first_turn: int = 0
-    logged: bool = False
-
-
-@dataclass(slots=True)
 class Recording:
     """All that was read from some files."""
 
@@ -48,12 +35,7 @@ class Recording:
     billed: CallTotals = field(default_factory=CallTotals)
     """Over every record of the logs, as in their report."""
     pinged: bool = False
-    stock_usd: float = 0.0
-    """The logs' own estimate for the calls that are replayed."""
-    unexplained_tokens: int = 0
-    """Those read that were neither a head nor a conversation's previous prompt."""
-    head_tokens: dict[str, int] = field(default_factory=dict)
-    """The first estimate of each head's size, which all its calls then share."""
+    logged: LoggedTraffic = field(default_factory=LoggedTraffic)
 
 
 class _TracedRequest(msgspec.Struct, gc=False):
@@ -76,36 +58,33 @@ class _Trace(msgspec.Struct):
     static_tokens: Tokens = 0
 
 
-_Logged = dict[tuple[object, str, str], Recorded]
-
-
 def read_recording(*paths: Path) -> Recording:
     """Read traces and logs. For a file that is neither, `LogError` names it and the line."""
     recording = Recording()
-    logged: _Logged = {}
     for path in paths:
         try:
-            _read_file(path, recording, logged)
+            _read_file(path, recording)
         except LogError:
             raise
         except DAMAGED_GZIP:
             raise LogError(f"{path}: The gzip data is damaged.") from None
         except (ValueError, OSError) as error:
             raise LogError(f"{path}: {error}") from None
-    for recorded in logged.values():
-        recorded.requests.sort(key=attrgetter("at"))  # a log is in order of reply
-    recording.conversations += logged.values()
+    recording.conversations += recording.logged.conversations()
     return recording
 
 
-def _read_file(path: Path, recording: Recording, logged: _Logged) -> None:
+def _read_file(path: Path, recording: Recording) -> None:
     with path.open("rb") as file:
         lines = _bounded(read_lines(file, MAX_LINE_BYTES))
         blank, first = next(((n, line) for n, line in enumerate(lines) if line), (0, b""))
         lines = chain((b"" for _ in range(blank)), [first], lines)
         if re.search(rb'"format"\s*:', first) and not re.search(rb'"requests"\s*:', first):
             recording.logs.append(log := LogFile(path))
-            _add_calls(log.parse(lines), recording, logged)
+            for call in log.parse(lines):
+                recording.billed.add(call)
+                recording.logged.add(call)
+                recording.pinged |= call.kind == "ping"
         else:
             recording.conversations += _read_trace(lines)
 
@@ -151,26 +130,3 @@ def _requests(traced: list[_TracedRequest], start: float, head: int) -> Iterator
             tool = tool or "interrupted"
         at, duration = start + each.t, each.duration or 0.0
         yield Request(at, each.input, each.shared, tool, duration, None, min(head, each.input))
-
-
-def _add_calls(calls: Iterable[Call], recording: Recording, logged: _Logged) -> None:
-    """The application's own calls that succeeded. Each model has a cache of its own."""
-    for call in calls:
-        recording.billed.add(call)
-        recording.pinged |= call.kind == "ping"
-        if call.kind != "call" or call.error is not None or call.input_tokens is None:
-            continue
-        key, turn = (call.conversation or len(logged), call.provider, call.model), call.turn or 0
-        if key not in logged:
-            logged[key] = Recorded([], call.model, call.provider, call.site or "", turn, True)
-        recorded = logged[key]
-        recorded.first_turn = min(recorded.first_turn, turn)
-        tokens, shared, head = call.input_tokens, call.shared_tokens or 0, 0
-        if call.head:
-            head = min(tokens, recording.head_tokens.setdefault(call.head, call.head_tokens or 0))
-        recording.stock_usd += call.stock_input_cost_usd or 0.0
-        recording.unexplained_tokens += max(0, (call.read_tokens or 0) - max(shared, head))
-        pingable = bool(call.pingable)
-        recorded.requests.append(
-            Request(call.at, tokens, shared, call.tool, call.duration_s, call.head, head, pingable)
-        )

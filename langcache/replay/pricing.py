@@ -7,13 +7,9 @@ from functools import cache
 from statistics import median_low
 
 from langcache.planning.costs import Rates
-from langcache.providers.named import dialects_named, unpriced
+from langcache.providers.named import dialects_named
 from langcache.providers.prices import HOUR, Prices
-from langcache.replay.files import Recorded
-from langcache.replay.traffic import Conversation, claude_rates
-
-ASSUMED_READ = 0.1
-"""The read price of most Claude models, as a share of the input price."""
+from langcache.replay.traffic import Conversation, Recorded, claude_rates
 
 
 @dataclass(slots=True)
@@ -33,9 +29,11 @@ def at_read_price(recorded: Sequence[Recorded], read: float) -> Priced:
     return Priced([_conversation(each, rates, (300, HOUR)) for each in recorded], read)
 
 
-def at_list_prices(recorded: Sequence[Recorded], now: float, model: str | None = None) -> Priced:
+def at_list_prices(
+    recorded: Sequence[Recorded], prices: Prices, now: float, model: str | None = None
+) -> Priced:
     """Price conversations as `model` ("name" or "provider:name") or their own, at `now`."""
-    prices, priced = Prices(), Priced([])
+    priced = Priced([])
     dialects = cache(lambda names: [each for name in names for each in dialects_named(name)])
     for each in recorded:
         tokens = median_low(request.tokens for request in each.requests)
@@ -47,11 +45,7 @@ def at_list_prices(recorded: Sequence[Recorded], now: float, model: str | None =
                 break
         else:
             priced.left_out[each.model or "no model"] += 1
-    if priced.conversations:
-        return priced
-    if model:
-        raise ValueError(f"{unpriced(model)} Or set --read-price.")
-    return at_read_price(recorded, ASSUMED_READ)
+    return priced
 
 
 def _names(each: Recorded) -> tuple[str, ...]:

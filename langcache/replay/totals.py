@@ -5,15 +5,9 @@ from dataclasses import dataclass
 
 from langcache.replay.baselines import fixed_cost, floor_cost, separate_heads
 from langcache.replay.traffic import Conversation
-from langcache.replay.worker import PolicyCost, planned_cost
+from langcache.replay.worker import SETTINGS, PolicyCost, planned_cost
 
-SETTINGS = {
-    "langcache": (False, False),
-    "keep_alive": (True, False),
-    "compaction": (False, True),
-    "keep_alive_and_compaction": (True, True),
-}
-"""The runs of the planner, and whether each has keep-alive and compaction."""
+RUNS = {"langcache": (False, False)} | SETTINGS
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,7 +29,7 @@ def replay(
     conversations: Sequence[Conversation],
     advance: Callable[[int], object] = lambda runs: None,
 ) -> Totals:
-    """Simulate the traffic. `advance` is told how many more of `SETTINGS` are done."""
+    """Simulate the traffic. `advance` is told how many more of `RUNS` are done."""
     uncached = short = long = floor = 0.0
     for each in separate_heads(conversations):
         uncached += each.rates.input * sum(request.tokens for request in each.requests)
@@ -43,7 +37,7 @@ def replay(
         long += fixed_cost(each, each.ttls[-1])
         floor += floor_cost(each)
     planned = {}
-    for name, (keep_alive, compaction) in SETTINGS.items():
+    for name, (keep_alive, compaction) in RUNS.items():
         planned[name] = planned_cost(conversations, keep_alive=keep_alive, compaction=compaction)
         advance(1)
     return Totals(uncached, short, long, floor=floor, **planned)

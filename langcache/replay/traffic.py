@@ -28,6 +28,17 @@ class Request(Struct, frozen=True, gc=False):
     """False where the provider would refuse to take it again with no output."""
 
 
+class Recorded(Struct):
+    """A conversation that has no price yet."""
+
+    requests: list[Request]
+    model: str | None = None
+    provider: str | None = None
+    site: str = ""
+    first_turn: int = 0
+    logged: bool = False
+
+
 class Conversation(Struct, frozen=True):
     """The requests of one conversation, and the prices and TTLs of its route."""
 

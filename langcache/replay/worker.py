@@ -27,6 +27,13 @@ from langcache.replay.prompts import Prompts
 from langcache.replay.traffic import Conversation, Request
 from langcache.state.store import Store
 
+SETTINGS = {
+    "keep_alive": (True, False),
+    "compaction": (False, True),
+    "keep_alive_and_compaction": (True, True),
+}
+"""What can be added to the defaults, and whether each has keep-alive and compaction."""
+
 
 @dataclass(slots=True)
 class PolicyCost:
