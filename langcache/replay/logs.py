@@ -18,14 +18,16 @@ class LoggedTraffic:
         self._head_tokens: dict[str, int] = {}
         """The first estimate of each head's size, which all its calls then share."""
 
-    def add(self, call: Call) -> None:
+    def add(self, call: Call, weight: float = 1.0) -> None:
         """Add a record to its conversation, unless it is of no use to a replay."""
         if call.kind != "call" or call.error is not None or call.input_tokens is None:
             return
         known, turn = self._conversations, call.turn or 0
         key = call.conversation or len(known), call.provider, call.model
         if key not in known:
-            known[key] = Recorded([], call.model, call.provider, call.site or "", turn, True)
+            known[key] = Recorded(
+                [], call.model, call.provider, call.site or "", turn, True, weight
+            )
         recorded = known[key]
         recorded.first_turn = min(recorded.first_turn, turn)
         tokens, shared, head = call.input_tokens, call.shared_tokens or 0, 0

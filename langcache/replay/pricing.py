@@ -58,5 +58,11 @@ def _conversation(
     each: Recorded, rates: Rates, ttls: tuple[int, ...], pingable: bool = True
 ) -> Conversation:
     return Conversation(
-        each.requests, rates, ttls, each.site, first_turn=each.first_turn, pingable=pingable
+        each.requests,
+        rates,
+        ttls,
+        each.site,
+        first_turn=each.first_turn,
+        pingable=pingable,
+        weight=each.weight,
     )

@@ -37,6 +37,7 @@ class Recorded(Struct):
     site: str = ""
     first_turn: int = 0
     logged: bool = False
+    weight: float = 1.0
 
 
 class Conversation(Struct, frozen=True):
@@ -48,11 +49,11 @@ class Conversation(Struct, frozen=True):
     ttls: tuple[int, ...] = (300, 3600)
     site: str = ""
     """Conversations of one site learn from each other."""
-    threaded: bool = False
-    """It has no effect, as the planner goes by the traffic alone."""
     first_turn: int = 0
     pingable: bool = True
     """False where the provider promises no lifetime, so that keep-alive sends nothing."""
+    weight: float = 1.0
+    """In a forecast's sample, how many conversations it stands for."""
 
     @property
     def route(self) -> str:

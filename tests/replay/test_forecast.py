@@ -3,6 +3,8 @@
 import pytest
 from msgspec.structs import replace
 
+from benchmarks.lifetime import conversation
+from benchmarks.sessions import forecast_costs, real_cost
 from langcache import LangCache
 from langcache.providers.prices import Prices
 from langcache.replay.forecast import forecast
@@ -49,3 +51,27 @@ def test_a_setting_that_was_on_changes_nothing(long_and_slow, on, other):
 def test_no_saving_is_promised_on_misses_that_were_not_paid_for(long_and_slow):
     cheap = [replace(call, optimize_input_cost_usd=0.01) for call in long_and_slow]
     assert forecast(cheap, Prices()) == dict.fromkeys(NAMES)
+
+
+def test_a_sample_keeps_the_dear_conversation_and_weighs_the_rest(long_and_slow, monkeypatch):
+    short = records(2, 10_000, 5)
+    crowd = [
+        replace(call, at=call.at + 10 * n, conversation=str(n), site="other")
+        for n in range(150)
+        for call in short
+    ]
+    whole = forecast(crowd + long_and_slow, Prices())
+    monkeypatch.setattr("langcache.replay.forecast.SAMPLE", 100)
+    assert whole["compaction"] < 0.9
+    assert forecast(crowd + long_and_slow, Prices()) == pytest.approx(whole, rel=0.1)
+
+
+def test_the_forecasts_are_what_really_running_costs():
+    gaps = [20] * 9 + [700] + [20] * 9 + [6000] + [20] * 5
+    sessions = [conversation(gaps, size=12_000, growth=5_000, tools=True)]
+    requests = [replace(each, head_tokens=8_000) for each in sessions[0].requests]
+    sessions = [replace(sessions[0], requests=requests)]
+    stock, expected = forecast_costs(sessions)
+    real = {name: real_cost(sessions, name) for name in NAMES}
+    assert expected == pytest.approx(real, rel=0.1)
+    assert real["keep_alive_and_compaction"] < 0.9 * stock
