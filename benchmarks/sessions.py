@@ -120,7 +120,7 @@ class LiveRun:
 
     def _play(self, session: Conversation, start: float) -> None:
         size = session.requests[0].head_tokens
-        history = [SystemMessage(prose(self._rng, size))]
+        history = [SystemMessage(prose(self._rng, size), id=str(session.requests[0].at))]
         for _ in range(session.first_turn):
             history += HumanMessage(prose(self._rng, TURN_TOKENS)), AIMessage("Done.")
             size += TURN_TOKENS
@@ -141,7 +141,7 @@ class LiveRun:
             ToolMessage(text, tool_call_id=called[0]["id"]) if called else HumanMessage(text)
         )
         self._reply = Reply(tool_calls=[{"name": tool, "args": {}}]) if tool else Reply("Done.")
-        history.append(self._model.invoke(history))
+        history.append(self._model.invoke(history, {"metadata": {"thread_id": history[0].id}}))
         return history[-1].usage_metadata["input_tokens"]
 
     def _respond(self, request) -> Reply | str:

@@ -150,7 +150,8 @@ class _Replay:
             bill.summaries += cuts.make(cut, cached)
             request = cuts.view(recorded)
         bill.tokens += request.tokens
-        return request, min(cached, request.shared)
+        # No provider says that reading a long entry keeps the head's own entry alive.
+        return request, 0 if cuts and cuts.is_new else cached
 
     def _plan(self, request: Request, prompts: Prompts, route: Route) -> Plan:
         store, origin = self._store, Origin(thread=self._name.hex(), path=self._conversation.site)
