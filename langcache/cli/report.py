@@ -42,7 +42,7 @@ def parse_time(text: str) -> float:
     "--by",
     metavar="KEY",
     multiple=True,
-    help="Group by a label, or by agent, mode, source, day, model, node or thread. Repeats.",
+    help="Group by a label, or by agent, mode, source, day, month, model, node or thread. Repeats.",
 )
 @click.option(
     "--since",
@@ -51,7 +51,12 @@ def parse_time(text: str) -> float:
     help="From this date, time (UTC) or age (90m, 12h, 7d).",
 )
 @click.option("--until", type=parse_time, metavar="TIME", help="Up to this one, which is left out.")
-@click.option("--csv", "as_csv", is_flag=True, help="Print a row of CSV for each group.")
+@click.option(
+    "--csv",
+    "as_csv",
+    is_flag=True,
+    help="Print a row of CSV for each group, by default each day and model.",
+)
 @click.option("--json", "as_json", is_flag=True, help="Print JSON instead of tables.")
 @click.option(
     "--html",
@@ -79,6 +84,8 @@ def report(
 
     if as_csv and (as_json or before):
         raise click.UsageError("--csv goes with neither --json nor --before.")
+    if as_csv and not by:  # as providers export their usage
+        by = "day", "model"
     _check_period(since, until)
     if html:
         _check_page(html, logs)

@@ -8,11 +8,17 @@ from msgspec.structs import replace
 from langcache.ledger.ledger import Ledger
 from langcache.ledger.records import Call
 from langcache.planning.context import CallContext
+from langcache.planning.rules import TTL_SECONDS
 from langcache.planning.usage import Usage
 from langcache.providers.base import Dialect, Json
 from langcache.providers.failures import status_of
 
 DELEGATED = "run by the provider for"
+INHERITED = (
+    *("thread", "node", "agent", "source", "run_id", "request_id", "labels"),
+    *("mode", "features", "held_out", "trial_unit", "holdout", "assumed"),
+)
+"""The fields that a delegated model's record takes from the request's."""
 
 
 def new_call(context: CallContext, provider: str, model: str, now: float) -> Call:
@@ -51,10 +57,9 @@ def price(
     calls = [call]
     if usage:
         context = CallContext(kind=call.kind, reason=f"{DELEGATED} {call.model}")
-        shared = ("thread", "node", "agent", "source", "run_id", "mode", "labels", "assumed")
         for model, used in usage.delegated.items():
             other = new_call(context, call.provider, model, call.at)
-            calls.append(replace(other, **{name: getattr(call, name) for name in shared}))
+            calls.append(replace(other, **{name: getattr(call, name) for name in INHERITED}))
             ledger.price(calls[-1], used, price_list)
         ledger.price(call, usage, price_list)
     elif error and (status_of(error) or 0) >= 400:
@@ -90,7 +95,7 @@ def charge(record: Call, usd: float | None) -> Call:
     counts = dict.fromkeys(("input_tokens", "read_tokens", "write_tokens", "output_tokens"), 0)
     paid = ("cost_usd", "input_cost_usd", "optimize_input_cost_usd", "append_only_input_cost_usd")
     spared = dict.fromkeys(("uncached_input_cost_usd", "stock_input_cost_usd"), 0.0)
-    return replace(record, **counts, **dict.fromkeys(paid, usd), **spared)
+    return replace(record, **counts, **dict.fromkeys(paid, usd), **spared, write_tokens_by_ttl={})
 
 
 def reported_usage(counts: Mapping[str, Any]) -> Usage:
@@ -107,5 +112,8 @@ def reported_usage(counts: Mapping[str, Any]) -> Usage:
         output=counts["output_tokens"],
         read=sum(reads) if reads else None,
         written=sum(writes) if writes else None,
-        written_by_ttl={3600: details.get("ephemeral_1h_input_tokens") or 0},
+        written_by_ttl={
+            seconds: details.get(f"ephemeral_{name}_input_tokens") or 0
+            for name, seconds in TTL_SECONDS.items()
+        },
     )

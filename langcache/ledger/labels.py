@@ -7,7 +7,18 @@ from xxhash import xxh3_64_hexdigest
 
 from langcache.ledger.records import Call
 
-BUILT_IN = ("thread", "node", "model", "provider", "kind", "agent", "mode", "source", "day")
+BUILT_IN = (
+    "thread",
+    "node",
+    "model",
+    "provider",
+    "kind",
+    "agent",
+    "mode",
+    "source",
+    "day",
+    "month",
+)
 MAX_VALUE_CHARS = 256
 """Room for any id or e-mail address, but not for a document left in the metadata."""
 

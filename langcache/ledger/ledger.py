@@ -10,6 +10,7 @@ from langcache.ledger.backlog import Backlog
 from langcache.ledger.labels import BUILT_IN
 from langcache.ledger.records import Call
 from langcache.ledger.report import Report
+from langcache.ledger.settings import Replayer
 from langcache.ledger.totals import Breakdown, CallTotals
 from langcache.planning.usage import Usage
 from langcache.providers.prices import Prices
@@ -41,16 +42,21 @@ class Ledger:
         sinks: Mapping[str, Sink],
         notices: WarnOnce,
         labels: Sequence[str] = (),
+        *,
+        replayer: Replayer | None = None,
+        holdout: float | None = None,
     ) -> None:
         """Hand each record to `sinks`, whose names say what failed if one does.
 
-        A sink that another ledger may share, such as a log, has a `destination`.
+        A sink that another ledger may share, such as a log, has a `destination`. With
+        `holdout`, reports show a trial even before any conversation has joined it.
         """
         self._prices = prices
         self._notices = notices
+        self._replayer = replayer
         self._calls: deque[Call] = deque(maxlen=KEPT_CALLS)
         aging = {"thread": EARLIER_THREADS, "day": EARLIER_DAYS}
-        self._breakdown = Breakdown((*BUILT_IN, *labels), KEPT_CELLS, aging)
+        self._breakdown = Breakdown((*BUILT_IN, *labels), KEPT_CELLS, aging, holdout)
         self._totals = CallTotals()  # kept as well, so that a report need not sum the cells
         self._backlog = Backlog(self._count)
         self._sinks: dict[str, Sink] = {"adding up a call": self._backlog, **sinks}
@@ -61,6 +67,11 @@ class Ledger:
         call.model = usage.model or call.model
         call.input_tokens, call.output_tokens = usage.input, usage.output
         call.read_tokens, call.write_tokens = usage.read, usage.written
+        call.write_tokens_by_ttl, left = {}, usage.written or 0
+        for ttl, stated in *usage.written_by_ttl.items(), (call.ttl_s, left):  # as they are billed
+            if ttl and (count := min(stated, left)) > 0:
+                call.write_tokens_by_ttl[ttl] = call.write_tokens_by_ttl.get(ttl, 0) + count
+                left -= count
         bill = self._prices.bill(
             price_list or call.provider, call.model, usage, call.at, call.ttl_s
         )
@@ -107,9 +118,17 @@ class Ledger:
 
     def report(self) -> Report:
         """Make a snapshot of every record so far."""
+        breakdown = self._breakdown
         with self._backlog.settled():
-            report = Report(self._calls.copy(), self._breakdown.cells.copy(), self._breakdown.keys)
-            report.totals = replace(self._totals)
+            report = Report(
+                self._calls.copy(),
+                breakdown.cells.copy(),
+                breakdown.keys,
+                replayer=self._replayer,
+                holdout=breakdown.conversations.share,
+            )
+            if report.holdout is None:  # only the cells have a trial's sums
+                report.totals = replace(self._totals)
         return report
 
     def _count(self, call: Call) -> None:

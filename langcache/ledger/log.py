@@ -3,7 +3,9 @@
 import errno
 import os
 import re
+import time
 from collections.abc import Iterable, Iterator
+from io import FileIO
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,6 +18,9 @@ FORMAT = 2
 _OPENING = b'{"format":%d,' % FORMAT
 _ANY_OPENING = re.compile(rb'\{"format":\d')
 _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
+_UNUSED = b',"trial_unit":null,"holdout":null', b',"no_estimate":null,"estimated":false'
+"""Fields that few records use, and that the others' lines go without."""
+TORN_AFTER_MS = 100
 
 
 class CallLog:
@@ -28,17 +33,29 @@ class CallLog:
         except OSError as error:
             raise type(error)(f"Cannot write the call log {self.path}: {error.strerror}.") from None
         self.destination = self.path.resolve()
+        self._torn_size = 0
 
     def __call__(self, call: Call) -> None:
         line = _OPENING + msgspec.json.encode(call)[1:] + b"\n"
+        for unused in _UNUSED:
+            line = line.replace(unused, b"", 1)
         # Opened for each line, so that the file can be rotated under a running process.
         with self.path.open("a+b", buffering=0) as file:
             if file.seekable() and (size := file.tell()):
                 file.seek(size - 1)
-                if file.read(1) not in b"\n":  # any writer's last line may have been cut short
+                if file.read(1) not in b"\n" and self._is_torn(file, size):
                     line = b"\n" + line
             if file.write(line) < len(line):
                 raise OSError(errno.ENOSPC, "The record was cut short")
+
+    def _is_torn(self, file: FileIO, size: int) -> bool:
+        """Tell a last line that was cut short from one that is still being written, and grows."""
+        for _ in range(TORN_AFTER_MS * (size != self._torn_size)):  # a full disk waits only once
+            if os.fstat(file.fileno()).st_size != size:
+                return False
+            time.sleep(0.001)
+        self._torn_size = size
+        return True
 
 
 class NewerFormatError(ValueError):

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from langcache.diagnosis.misses import Cause, Miss
 from langcache.ledger.records import Call
@@ -13,6 +14,7 @@ from langcache.ledger.totals import OTHER
 
 MAX_GROUPS = 1000
 """Names that never repeat, such as generated tools, must not fill the memory."""
+FORCED_SWITCH = "A fallback changed the route around a failure. The application need not change."
 
 
 class Losses(Struct):
@@ -77,13 +79,23 @@ class Misses:
 
     def __init__(self, calls: Iterable[Call] = ()) -> None:
         self._groups: dict[MissGroup, Losses] = {}
+        self._failed: dict[str, bool] = {}  # the latest conversations with a failed attempt
         for call in calls:
             self.add(call)
 
     def add(self, call: Call) -> None:
         """Count a record's miss, if it has one."""
+        name = call.thread or call.conversation
+        if call.error and name:
+            self._failed[name] = True
+            if len(self._failed) > MAX_GROUPS:
+                del self._failed[next(iter(self._failed))]
         if not (miss := call.miss):
             return
+        if miss.cause == Cause.MODEL_CHANGED:
+            failed = self._failed.pop(name or "", None)  # LangChain's fallbacks leave only this
+            if call.switched_from or failed:
+                miss = replace(miss, looks_like="an outage", fix=FORCED_SWITCH, saving_usd=0.0)
         # A change in the history moves to another message on each turn.
         place = "messages" if (miss.place or "").startswith("messages") else miss.place
         group = MissGroup(miss.cause, call.node, place, miss.looks_like, call.agent, call.source)
@@ -94,6 +106,14 @@ class Misses:
     def ranked(self) -> list[tuple[MissGroup, Losses]]:
         """List the groups, costliest first."""
         return sorted(self._groups.items(), key=lambda item: item[1].weight(), reverse=True)
+
+    def costly(self) -> list[tuple[MissGroup, Losses]]:
+        """List the groups that lost enough to be shown, or an unknown sum, costliest first."""
+        return [
+            (group, losses)
+            for group, losses in self.ranked()
+            if (losses.lost_tokens if losses.lost_usd is None else round(losses.lost_usd, 4))
+        ]
 
     def by_cause(self) -> dict[Cause, Losses]:
         """Merge the groups that have the same cause."""

@@ -14,7 +14,8 @@ from langcache.diagnosis.misses import Cause
 from langcache.ledger.backlog import Backlog
 from langcache.ledger.losses import Losses
 from langcache.ledger.records import Call
-from langcache.ledger.report import Comparison, report_of
+from langcache.ledger.report import report_of
+from langcache.ledger.settings import Comparison
 from langcache.ledger.totals import OTHER, CallTotals
 
 # With a series for each cause, these stay under the SDK's limit of 2,000 for an instrument.
@@ -94,7 +95,7 @@ class _Series:
             return getattr(self.totals, field) if self._reported.get(field, True) else None
         if field == "saved_vs_stock_usd":  # a report has none unless every call has an estimate
             stock = self.comparisons().get("stock")
-            return stock.estimate_usd - stock.paid_usd if stock else None
+            return stock and stock.estimate_usd - stock.paid_usd - self.totals.summary_output_usd
         return getattr(report_of(self.totals), field) if self.totals.priced else None
 
     def comparisons(self) -> dict[str, Comparison]:

@@ -49,7 +49,7 @@ class Call(Struct, kw_only=True):
     read_tokens: int | None = None
     write_tokens: int | None = None
     write_tokens_by_ttl: dict[int, int] = {}
-    """`write_tokens`, by the lifetime in seconds at which they were billed."""
+    """`write_tokens`, by the lifetime in seconds at which they were billed, if that is known."""
     output_tokens: int | None = None
     shared_tokens: int | None = None
     """How much of the prompt repeats the start of the conversation's previous one."""
@@ -115,6 +115,11 @@ class Call(Struct, kw_only=True):
     def day(self) -> str:
         """The date in UTC, such as "2027-01-15"."""
         return _date(self.at // DAY)
+
+    @property
+    def month(self) -> str:
+        """The month in UTC, such as "2027-01"."""
+        return _date(self.at // DAY)[:7]
 
     @property
     def caller(self) -> str:

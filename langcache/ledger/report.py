@@ -6,40 +6,32 @@ from functools import cached_property
 from typing import NamedTuple
 
 from langcache.diagnosis.misses import Cause
+from langcache.ledger import settings, table
 from langcache.ledger.labels import Cell, as_value, value_reader
 from langcache.ledger.losses import Misses
 from langcache.ledger.records import Call
-from langcache.ledger.table import Row, as_text, difference, dollars, listing, paragraphs, percent
+from langcache.ledger.settings import BOTH, NEGLIGIBLE, SETTINGS, Comparison, Factors, Replayer
+from langcache.ledger.table import Row, as_text, counted, difference, dollars, paragraphs, percent
 from langcache.ledger.totals import OTHER, CallTotals
+from langcache.ledger.trial import Trial, compare
+from langcache.warn_once import WarnOnce
 
 POLICIES = ("stock", "optimize", "append_only")
-SETTINGS = {
-    "optimize": 'Run all calls in mode "optimize".',
-    "append_only": 'Set append_only=True, in mode "optimize".',
-}
-SHOWN_SAVINGS = 3
+"""Those for which each record has an estimate."""
+SHOWN_SAVINGS, SHOWN_MISSES = 3, 5
 UNAVOIDABLE = (Cause.COMPACTED, Cause.PROVIDER_MISS)
 """The price of a larger saving, and what no change of the application's would prevent."""
-NEGLIGIBLE = 0.02
-"""A forecast this close to the bill is within its own error, so it is no reason for a change."""
 NOTHING_SEEN = (
-    "No model call has reached langcache. If one was made, the handler was lost on the way: "
+    "No call to a chat model has reached langcache, which does not count embeddings, rerankers or "
+    "direct calls to an SDK. If a chat model was called, the handler was lost on the way: "
     "bind_tools() and with_structured_output() drop what with_config() attached, and a bare "
     "thread drops the context. cache.wrap(model) and cache.install() survive both."
 )
+NO_ESTIMATE = "Calls with no estimate"
 COLUMNS = ("calls", "input\ntokens", "hit\nrate", "cost", "saved vs\nno cache", "saved vs\nstock*")
-DECISION_COLUMNS = ("input", "cost", "against paid")
-POLICY_NAMES = {"stock": "stock caching*", "optimize": "optimize*", "append_only": "append_only*"}
-SAVINGS_TITLE = "Changes that would save most*, against what was paid"
+TRIAL_COLUMNS = ("trial", "conversations", "cost of each")
 
-
-class Comparison(NamedTuple):
-    """What some calls' input cost, beside an estimate for the same calls under a policy."""
-
-    paid_usd: float
-    estimate_usd: float
-    whole: bool
-    """They are all of the report's priced calls."""
+_notices = WarnOnce()
 
 
 class Saving(NamedTuple):
@@ -53,13 +45,23 @@ class Report:
     """A snapshot of the ledger. A sum in dollars is `None` if no call in it has a known price."""
 
     def __init__(
-        self, calls: Iterable[Call], cells: Mapping[Cell, CallTotals], keys: Sequence[str] = ()
+        self,
+        calls: Iterable[Call],
+        cells: Mapping[Cell, CallTotals],
+        keys: Sequence[str] = (),
+        *,
+        replayer: Replayer | None = None,
+        holdout: float | None = None,
     ) -> None:
         self.calls = list(calls)
         """The latest records, oldest first. The totals also cover earlier ones."""
         self.keys = keys
         """What `where` and `by` take."""
-        self._cells = cells
+        self.holdout = holdout
+        """The share of conversations that is held out, if any is."""
+        self.sample = self.calls
+        """The records from which settings are read and replayed."""
+        self._cells, self._replayer = cells, replayer
 
     @cached_property
     def totals(self) -> CallTotals:
@@ -85,17 +87,36 @@ class Report:
     @property
     def stock_input_cost_usd(self) -> float | None:
         """An estimate of what the input would have cost with stock caching."""
-        return self.forecast["stock"]
+        return self.estimates["stock"]
 
     @property
     def saved_vs_stock_usd(self) -> float | None:
-        """An estimate of the saving against stock caching."""
-        stock = self.stock_input_cost_usd
-        return None if stock is None else stock - self.totals.input_cost_usd
+        """An estimate of the saving against stock caching, net of what our summaries cost."""
+        stock, totals = self.stock_input_cost_usd, self.totals
+        return None if stock is None else stock - totals.input_cost_usd - totals.summary_output_usd
+
+    @property
+    def trial(self) -> Trial | None:
+        """What held-out conversations cost beside the others, or `None` without a holdout."""
+        if not self.holdout:
+            return None
+        return compare(self.totals.held_out, self.totals.others, self.holdout)
 
     @property
     def forecast(self) -> dict[str, float | None]:
-        """The estimated input cost under each policy, or `None` unless every call has one."""
+        """The estimated input cost under each policy, or `None` unless every call has one.
+
+        Keep-alive and compaction are replayed on first use, which can take a second or two.
+        """
+        forecast = self.estimates
+        for name in "keep_alive", "compaction":
+            usd = forecast["optimize"]
+            forecast[name] = usd * factor if usd and (factor := self._factors.get(name)) else None
+        return forecast
+
+    @property
+    def estimates(self) -> dict[str, float | None]:
+        """The part of `forecast` that is summed from the records, and needs no replay."""
         whole = {name: each.estimate_usd for name, each in self.comparisons.items() if each.whole}
         return {policy: whole.get(policy) for policy in POLICIES}
 
@@ -115,21 +136,27 @@ class Report:
     def misses(self) -> Misses:
         return Misses(self.calls)
 
+    @cached_property
+    def remarks(self) -> Counter[str]:
+        return Counter(remark for call in self.calls for remark in remarks_on(call))
+
+    @cached_property
+    def options(self) -> settings.Options:
+        """The settings that are off, by whether they would lower the bill."""
+        return settings.options(self.comparisons, self._factors, settings.settings_on(self.sample))
+
     @property
     def savings(self) -> list[Saving]:
         """The changes that would have saved most, largest first. They overlap, so do not add."""
-        found, best = [], 0.0
-        for policy, change in SETTINGS.items():
-            if each := self.comparisons.get(policy):
-                usd = each.paid_usd - each.estimate_usd
-                if usd - best > NEGLIGIBLE * each.paid_usd:
-                    found.append(Saving(usd, change))
-                    best = usd
+        found = [
+            Saving(each.paid_usd - each.estimate_usd, f"Set {SETTINGS[name].code}.")
+            for name, each in self.options.gains.items()
+        ]
         for group, losses in self.misses.ranked():
-            if losses.saving_usd > 0 and group.cause not in UNAVOIDABLE:
-                found.append(
-                    Saving(losses.saving_usd, f"{losses.latest.fix} Miss: {group}.".strip())
-                )
+            fix = self.options.without_useless(losses.latest.fix)
+            no_remedy = group.cause == Cause.EXPIRED and fix != losses.latest.fix and "=" not in fix
+            if losses.saving_usd > 0 and group.cause not in UNAVOIDABLE and not no_remedy:
+                found.append(Saving(losses.saving_usd, f"{fix} Miss: {group}.".strip()))
         return sorted(found, reverse=True)[:SHOWN_SAVINGS]
 
     @property
@@ -156,10 +183,10 @@ class Report:
             cells = {cell: totals for cell, totals in cells.items() if cell[index] == value}
             if folded and not cells:  # its spend may be among the others, so it is not zero
                 cells = {folded: CallTotals(calls=len(calls), unpriced=max(1, len(calls)))}
-        return Report(calls, cells, self.keys)
+        return Report(calls, cells, self.keys, replayer=self._replayer, holdout=self.holdout)
 
     def by(self, key: str) -> "dict[str | None, Report]":
-        """One report for each value of a built-in key or a label."""
+        """One report for each value of a built-in key or a label. None of them is replayed."""
         index, read = self._index(key), value_reader(key)
         calls: defaultdict[str | None, list[Call]] = defaultdict(list)
         cells: defaultdict[str | None, dict[Cell, CallTotals]] = defaultdict(dict)
@@ -167,7 +194,10 @@ class Report:
             calls[read(call)].append(call)
         for cell, totals in self._cells.items():
             cells[cell[index]][cell] = totals
-        return {value: Report(calls[value], group, self.keys) for value, group in cells.items()}
+        return {
+            value: Report(calls[value], group, self.keys, holdout=self.holdout)
+            for value, group in cells.items()
+        }
 
     def closed_keys(self) -> list[str]:
         """List the keys that had too many values to keep apart."""
@@ -177,10 +207,18 @@ class Report:
     def __str__(self) -> str:
         if not self.totals.calls:
             return paragraphs([NOTHING_SEEN])
-        models = as_text(("model", *COLUMNS), model_rows(self))
-        return "\n\n".join([decision(self), models, paragraphs(notes(self))])
+        return as_words(self, [as_text(("model", *COLUMNS), model_rows(self))], SHOWN_MISSES)
 
     __repr__ = __str__
+
+    @cached_property
+    def _factors(self) -> Factors:
+        try:
+            if self._replayer and "optimize" in self.comparisons:
+                return self._replayer(self.sample)
+        except Exception as error:
+            _notices.fault("forecasting keep-alive and compaction", error)
+        return {}
 
     def _known(self, usd: float) -> float | None:
         return None if self.totals.unpriced and not self.totals.priced else usd
@@ -199,32 +237,88 @@ def report_of(totals: CallTotals) -> Report:
     return Report((), {(): totals})
 
 
-def decision(report: Report) -> str:
-    """Describe what was paid, what else the input could have cost, and what to change."""
-    parts = [as_text(DECISION_COLUMNS, decision_rows(report))]
-    if savings := report.savings:
-        parts.append(listing(SAVINGS_TITLE, [(dollars(usd), change) for usd, change in savings]))
-    return "\n\n".join(parts)
+def as_words(report: Report, tables: Sequence[str], shown_misses: int) -> str:
+    """Lay out what was paid and saved, where it was lost, the `tables`, and what to try next."""
+    parts: list[str] = []
+    if trial := report.trial:
+        parts += paragraphs(trial.findings()), as_text(TRIAL_COLUMNS, trial.rows())
+    bills = [(name, dollars(usd), change) for name, usd, change in bill_rows(report)]
+    parts += paragraphs([outcome(report)]), as_text(("input", "cost", "against paid"), bills)
+    parts.append(paragraphs(effects(report)))
+    misses = [
+        (dollars(losses.lost_usd), f"{counted(losses.misses, 'miss')}: {group}. {fix}")
+        for group, losses in report.misses.costly()
+        for fix in [report.options.without_useless(losses.latest.fix)]
+    ]
+    if rest := misses[shown_misses:]:
+        misses[shown_misses:] = [("", f"{len(rest):,} more cost less.")]
+    if misses:
+        parts.append(table.listing("Misses, costliest first, against reading the cache", misses))
+    parts += *tables, paragraphs(notes(report)), paragraphs(next_step(report))
+    return "\n\n".join(filter(None, parts))
 
 
-def decision_rows(report: Report) -> list[list[str]]:
-    """Lay out what the input cost, and then what it would have under each policy."""
+def outcome(report: Report) -> str:
+    """Say what was paid, and what was saved against stock caching."""
+    paid, saved = report.input_cost_usd, report.saved_vs_stock_usd
+    if paid is None:
+        return "What was paid is unknown."
+    words = f"Paid {dollars(report.cost_usd)}, of which {dollars(paid)} for input"
+    if saved is None:
+        return f"{words}."
+    if not round(saved, 4):
+        return f"{words}: the same as with stock caching*."
+    return f"{words}: {dollars(abs(saved))} {'less' if saved > 0 else 'more'} than stock caching*."
+
+
+def bill_rows(report: Report) -> Iterator[tuple[str, float | None, str]]:
+    """Give what the input cost, and then each other bill that differs, with the difference."""
     paid, uncached = report.input_cost_usd, report.uncached_input_cost_usd
     modes = sorted(filter(None, report.by("mode")))
-    rows = [
-        ["paid" + (f", in {' and '.join(modes)}" if modes else ""), dollars(paid), ""],
-        ["no caching", dollars(uncached), difference(uncached, paid)],
-    ]
-    comparisons = report.comparisons
-    for policy, name in POLICY_NAMES.items():
-        if (each := comparisons.get(policy)) is None:
-            rows.append([name, "unknown", ""])
-            continue
-        if not each.whole:
-            name += f", only for calls that cost {dollars(each.paid_usd)}"
-        change = difference(each.estimate_usd, each.paid_usd)
-        rows.append([name, dollars(each.estimate_usd), change])
-    return rows
+    yield "paid" + (f", in {' and '.join(modes)}" if modes else ""), paid, ""
+    if paid is None:
+        return
+    if summaries := report.totals.summary_output_usd:
+        yield "and for summaries' output", summaries, ""
+    if uncached != paid:
+        yield "no caching", uncached, difference(uncached, paid + summaries)
+    shown = {}
+    if (stock := report.comparisons.get("stock")) is None:
+        yield "stock caching*", None, ""
+    elif round(stock.estimate_usd - stock.paid_usd - summaries, 4):
+        shown["stock caching"] = stock
+    defaults = report.options.useless.get("optimize")
+    if defaults and defaults.estimate_usd > (1 + NEGLIGIBLE) * defaults.paid_usd:
+        shown["optimize"] = defaults  # a loss is not to be passed over as no gain
+    for name, each in (shown | report.options.gains).items():
+        part = "" if each.whole else f", only for calls that cost {dollars(each.paid_usd)}"
+        change = difference(each.estimate_usd, each.paid_usd + summaries * (each is stock))
+        yield f"{name.replace('_and_', ' and ')}*{part}", each.estimate_usd, change
+
+
+def effects(report: Report) -> Iterator[str]:
+    """Say what each setting that would help changes for the model, and which would not help."""
+    gains, useless = report.options
+    explained = {*gains, *(("keep_alive", "compaction") if BOTH in gains else ())} - {BOTH}
+    yield from (f"{name}: {each.effect}" for name, each in SETTINGS.items() if name in explained)
+    if names := [name for name in useless if name not in (BOTH, *explained)]:
+        yield f"No gain is forecast from: {', '.join(names)}."
+
+
+def next_step(report: Report) -> list[str]:
+    """Give the line of code to try first, after a sentence about it, or say that there is none."""
+    options = report.options
+    if name := options.first():
+        each = options.gains[name]
+        saved = 1 - each.estimate_usd / each.paid_usd
+        words = f"Add this to your settings first, to save about {saved:.0%} of the input's cost*:"
+        return [words, f"LangCache({SETTINGS[name].code})"]
+    for usd, change in report.savings[:1]:
+        if usd > NEGLIGIBLE * report.totals.input_cost_usd:
+            return [f"No setting is forecast to help. To save about {dollars(usd)}*: {change}"]
+    if report.forecast["keep_alive"] is None:
+        return ["No further setting is known to help, though not all could be forecast."]
+    return ["Nothing more would help: no further setting is forecast to lower this bill."]
 
 
 def model_rows(report: Report) -> list[Row]:
@@ -245,7 +339,8 @@ def figures(report: Report) -> list[str]:
         f"{totals.calls:,}",
         f"{tokens:,}" if tokens < 10**6 else f"{tokens / 10**6:,.{int(tokens < 10**9)}f}M",
         percent(report.hit_rate),
-        dollars(report.cost_usd)
+        "~" * bool(totals.estimated)
+        + dollars(report.cost_usd)
         + "+" * bool(totals.priced and totals.incomplete + totals.unpriced),
         dollars(report.saved_usd),
         dollars(report.saved_vs_stock_usd),
@@ -256,24 +351,36 @@ def notes(report: Report) -> Iterator[str]:
     """Say what a report's figures estimate or leave out."""
     totals = report.totals
     yield "* An estimate for the same requests. Stock caching is LangChain's middleware."
-    if totals.priced and None in map(report.forecast.get, POLICIES):
-        yield (
-            "Some calls carry no estimate, such as those in logs of format 1. "
-            "Each comparison leaves them out of both its sides."
+    if totals.priced and None in report.estimates.values():
+        why = (
+            ""
+            if any(NO_ESTIMATE in each for each in report.remarks)
+            else ", as in logs of format 1"
         )
+        yield f"Some calls carry no estimate{why}. Each comparison leaves them out of both sides."
     for count, note in (
         (totals.failed, "Failed attempts"),
         (totals.repaired, "Calls that were repaired (see each record's `repaired`)"),
-        (totals.unpriced, "+ Calls of unknown cost, left out of the sums (see prices=)"),
+        (totals.estimated, "~ Calls whose input is an estimate, such as streams that were stopped"),
+        (totals.uncounted, "+ Calls whose token counts never came, left out of the sums"),
+        (totals.unpriced - totals.uncounted, "+ Calls with no price, left out (see prices=)"),
         (totals.incomplete, "+ Calls whose cost is incomplete (see each record's `incomplete`)"),
         (totals.without_write_count, "Calls whose provider reports no writes, only reads"),
         (totals.assumed, "Calls to an unknown host, at assumed list prices (see prices=)"),
     ):
         if count:
             yield f"{note}: {count:,}."
-    for reason, count in Counter(filter(None, (call.rebuilt for call in report.calls))).items():
-        yield f"Changes that append_only left in place, since {reason}: {count:,}."
+    for remark, count in report.remarks.most_common():
+        yield f"{remark}: {count:,}."
     if closed := report.closed_keys():
         yield f"Too many values of {', '.join(closed)} to keep apart: some count as {OTHER}."
     if 0 < len(report.calls) < totals.calls:
         yield f"Misses are counted in the latest {len(report.calls):,} calls only."
+
+
+def remarks_on(call: Call) -> Iterator[str]:
+    """Give the notes in which a record is to be counted, for the reasons that it states."""
+    if call.no_estimate:
+        yield f"{NO_ESTIMATE} ({call.no_estimate.rstrip('.')})"
+    if call.rebuilt:
+        yield f"Changes that append_only left in place, since {call.rebuilt}"

@@ -77,6 +77,11 @@ def dollars(usd: float | None, places: int | None = None) -> str:
     return f"{'-' * (round(usd, places) < 0)}${abs(usd):,.{places}f}"
 
 
+def counted(number: int, noun: str) -> str:
+    """Put a number before a noun, in the plural if need be."""
+    return f"{number:,} {noun}" + ("" if number == 1 else "es" if noun[-1] in "sh" else "s")
+
+
 def percent(share: float | None) -> str:
     """Format a share, or a dash if it is unknown."""
     return "-" if share is None else f"{share:.1%}"

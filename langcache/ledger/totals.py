@@ -2,15 +2,20 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Self
+from operator import add
+from typing import Any, Self
 
 from msgspec import Struct
 from msgspec.structs import astuple, replace
 
 from langcache.ledger.labels import BUILT_IN, Cell, cell_reader
 from langcache.ledger.records import Call
+from langcache.ledger.trial import Conversations, GroupSums
+from langcache.planning.rules import TTL_NAMES
 
 OTHER = "(other)"
+WRITES = {ttl: f"write_{TTL_NAMES[ttl]}_tokens" for ttl in (300, 1800, 3600, 43_200)}
+"""The field of `CallTotals` for each lifetime at which a provider bills writes."""
 
 
 class CallTotals(Struct, gc=False):
@@ -21,6 +26,9 @@ class CallTotals(Struct, gc=False):
     repaired: int = 0
     priced: int = 0
     unpriced: int = 0
+    uncounted: int = 0
+    """Those of the unpriced calls whose counts of tokens never came."""
+    estimated: int = 0
     incomplete: int = 0
     without_write_count: int = 0
     assumed: int = 0
@@ -29,13 +37,20 @@ class CallTotals(Struct, gc=False):
     input_tokens: int = 0
     read_tokens: int = 0
     write_tokens: int = 0
+    write_5m_tokens: int = 0
+    write_30m_tokens: int = 0
+    write_1h_tokens: int = 0
+    write_12h_tokens: int = 0
     output_tokens: int = 0
     readable_tokens: int = 0
     """The input of calls whose provider reports reads, pings and prewarms aside."""
     hit_tokens: int = 0
     priced_tokens: int = 0
     cost_usd: float = 0.0
+    estimated_cost_usd: float = 0.0
     input_cost_usd: float = 0.0
+    summary_output_usd: float = 0.0
+    """What the output of compaction's summaries cost, which stock caching would not have paid."""
     uncached_input_cost_usd: float = 0.0
     stock_usd: float = 0.0
     without_stock_usd: float = 0.0
@@ -44,11 +59,16 @@ class CallTotals(Struct, gc=False):
     without_optimize_usd: float = 0.0
     append_only_usd: float = 0.0
     without_append_only_usd: float = 0.0
+    held_out: GroupSums = GroupSums()
+    others: GroupSums = GroupSums()
+    """The two groups of a trial. A `Breakdown` adds to them."""
 
     @classmethod
     def sum(cls, parts: Iterable["CallTotals"]) -> Self:
         """Add up several totals."""
-        return cls(*map(sum, zip(*map(astuple, parts), strict=True)))
+        columns = list(zip(*map(astuple, parts), strict=True))
+        sums: list[Any] = [*map(sum, columns[:-2]), *map(GroupSums.sum, columns[-2:])]
+        return cls(*sums)
 
     def add(self, call: Call) -> None:
         """Count one record."""
@@ -67,6 +87,9 @@ class CallTotals(Struct, gc=False):
         self.output_tokens += call.output_tokens or 0
         if (written := call.write_tokens) is not None:
             self.write_tokens += written
+            for ttl, count in call.write_tokens_by_ttl.items():
+                if name := WRITES.get(ttl):
+                    setattr(self, name, getattr(self, name) + count)
         elif tokens:
             self.without_write_count += 1
         if (read := call.read_tokens) is not None:
@@ -75,10 +98,12 @@ class CallTotals(Struct, gc=False):
             self.hit_tokens += read if read < wanted else wanted
         if (cost := call.cost_usd) is None:
             self.unpriced += 1
+            self.uncounted += call.input_tokens is None
             return
-        if tokens or cost:
-            self.priced += 1
+        self.priced += bool(tokens or cost)
         self.cost_usd += cost
+        self.estimated += call.estimated
+        self.estimated_cost_usd += cost * call.estimated
         if (paid := call.input_cost_usd) is None:
             return
         self.priced_tokens += wanted
@@ -88,6 +113,8 @@ class CallTotals(Struct, gc=False):
             self.without_stock_usd += paid
         else:
             self.stock_usd += estimate
+            if call.kind == "summary" and "compaction" in call.features:
+                self.summary_output_usd += cost - paid
         if (estimate := call.optimize_input_cost_usd) is None:
             self.without_optimize_usd += paid
         else:
@@ -114,15 +141,22 @@ class Breakdown:
     At the limit, the key with the most values is closed: its costliest values keep exact totals,
     and all others count as `OTHER` from then on. Before that, each key in `aging` loses its
     least recent values to the name given there, and stays open.
+
+    A conversation in a trial counts as a whole, in the cell of its first record.
     """
 
     def __init__(
-        self, keys: Sequence[str], limit: int, aging: Mapping[str, str] | None = None
+        self,
+        keys: Sequence[str],
+        limit: int,
+        aging: Mapping[str, str] | None = None,
+        holdout: float | None = None,
     ) -> None:
         built_in = [key for key in BUILT_IN if key in keys]
         labels = [key for key in dict.fromkeys(keys) if key not in BUILT_IN]
         self.keys = (*built_in, *labels)
         self.cells: dict[Cell, CallTotals] = {}
+        self.conversations = Conversations(limit, holdout)
         self._cell_of = cell_reader(built_in, labels)
         self._limit = limit
         self._aging = {self.keys.index(key): name for key, name in (aging or {}).items()}
@@ -131,6 +165,15 @@ class Breakdown:
     def add(self, call: Call) -> None:
         """Count a record in its cell, and make room if the cells are too many."""
         cell = self._cell_of(call)
+        self._totals(cell).add(call)
+        if call.trial_unit:
+            first, added = self.conversations.add(call, cell)
+            totals, group = self._totals(first), "held_out" if call.held_out else "others"
+            setattr(totals, group, GroupSums(*map(add, getattr(totals, group), added)))
+        if len(self.cells) > self._limit:
+            self._shrink()
+
+    def _totals(self, cell: Cell) -> CallTotals:
         for index, kept in self._closed.items():
             if cell[index] not in kept:
                 cell = _with(cell, index, OTHER)
@@ -138,9 +181,7 @@ class Breakdown:
             totals = self.cells[cell] = CallTotals()
         elif self._aging:  # a live ledger: the cell moves to the end, and reports keep the old one
             totals = self.cells[cell] = replace(self.cells.pop(cell))
-        totals.add(call)
-        if len(self.cells) > self._limit:
-            self._shrink()
+        return totals
 
     def _shrink(self) -> None:
         aging = list(self._aging)

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from langcache.ledger.records import Call
 from langcache.ledger.reports.summary import Timeline
-from langcache.ledger.reports.text import counted, moment, money
-from langcache.ledger.table import dollars, percent
+from langcache.ledger.reports.text import moment, money
+from langcache.ledger.table import counted, dollars, percent
 from langcache.planning.rules import DAY
 
 HEIGHT = 150

@@ -115,6 +115,7 @@ def _in_range(call: Call) -> bool:
         call.input_tokens,
         call.read_tokens,
         call.write_tokens,
+        *call.write_tokens_by_ttl.values(),
         call.output_tokens,
         call.cost_usd,
         call.input_cost_usd,

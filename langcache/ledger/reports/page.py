@@ -5,7 +5,16 @@ from collections.abc import Sequence
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from langcache.ledger import table
-from langcache.ledger.report import COLUMNS, SAVINGS_TITLE, Report, decision_rows, notes, report_of
+from langcache.ledger.report import (
+    COLUMNS,
+    TRIAL_COLUMNS,
+    Report,
+    bill_rows,
+    effects,
+    next_step,
+    notes,
+    report_of,
+)
 from langcache.ledger.reports import charts, text
 from langcache.ledger.reports.summary import LogSummary, ThreadSummary
 from langcache.planning.rules import DAY
@@ -28,8 +37,7 @@ def render(
     environment.filters.update(
         money=text.money,
         dollars=table.dollars,
-        counted=text.counted,
-        loss=text.loss,
+        counted=table.counted,
         percent=table.percent,
         named=table.printable,
         report=report_of,
@@ -46,10 +54,12 @@ def render(
         hit_rate=charts.hit_rate(summary.timeline),
         conversations=conversations,
         leading=max(causes, key=lambda cause: causes[cause].weight(), default=None),
-        misses=summary.misses.ranked(),
+        misses=summary.misses.costly(),
         shown_misses=text.SHOWN_MISSES,
         bills=_bills(report),
-        savings_title=SAVINGS_TITLE,
+        trial_columns=TRIAL_COLUMNS,
+        effects=list(effects(report)),
+        next_step=next_step(report),
         changes=text.changes(before, summary) if before else [],
         columns=COLUMNS,
         groups=text.tables(summary),
@@ -58,15 +68,14 @@ def render(
     )
 
 
-def _bills(report: Report) -> list[tuple[list[str], float]]:
-    """Each row of the decision, with its bar's length in percent. Only whole sums get a bar."""
-    sums = [report.input_cost_usd, report.uncached_input_cost_usd, *report.forecast.values()]
-    largest = max(usd or 0 for usd in sums) or 1
-    shares = [round(100 * (usd or 0) / largest, 1) for usd in sums]
-    return list(zip(decision_rows(report), shares, strict=True))
+def _bills(report: Report) -> list[tuple[str, float | None, str, float]]:
+    """Each bill's row, with its bar's length in percent."""
+    rows = list(bill_rows(report))
+    largest = max(usd or 0 for _, usd, _ in rows) or 1
+    return [(name, usd, change, round(100 * (usd or 0) / largest, 1)) for name, usd, change in rows]
 
 
 def _period(seconds: int) -> str:
     units = {"day": DAY, "hour": 3600, "minute": 60, "second": 1}
     unit, size = next(item for item in units.items() if seconds >= item[1])
-    return unit if seconds == size else text.counted(seconds // size, unit)
+    return unit if seconds == size else table.counted(seconds // size, unit)

@@ -2,15 +2,17 @@
 
 import heapq
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter, itemgetter
+from zlib import crc32
 
 from langcache.ledger.labels import BUILT_IN, Cell
-from langcache.ledger.losses import Misses
+from langcache.ledger.losses import MAX_GROUPS, Misses
 from langcache.ledger.records import Call
-from langcache.ledger.report import Report, report_of
+from langcache.ledger.report import Report, remarks_on, report_of
+from langcache.ledger.settings import Replayer
 from langcache.ledger.totals import Breakdown, CallTotals
 
 KEYS = ("model", "provider", "node", "kind", "agent", "mode")
@@ -22,6 +24,7 @@ PERIODS_S = (1, 5, 15, 30, 60, 300, 900, 1800, 3600, 10_800, 21_600, 43_200, 86_
 RANKED_CONVERSATIONS = 50_000
 """Bounds memory for a log with a thread for each request. Beyond it the cheaper half goes."""
 SHOWN_TURNS = 300
+SAMPLED_CALLS = 40_000  # at about 1.5 kB each
 
 
 class Timeline:
@@ -59,30 +62,65 @@ class Timeline:
         )
 
 
+class Sample:
+    """The records of some conversations, chosen by a hash of their names, up to a limit.
+
+    The latest records would not do: they cut pauses short, and may all be one worker's.
+    """
+
+    def __init__(self) -> None:
+        self._kept: list[tuple[tuple[float, float], Call]] = []
+        self._bound = math.inf, math.inf
+
+    def add(self, call: Call) -> None:
+        """Keep a record if its conversation is among the chosen, and choose fewer if need be."""
+        rank = crc32((_name(call) or str(call.at)).encode(errors="replace")), call.at
+        if rank < self._bound:
+            self._kept.append((rank, call))
+            if len(self._kept) > SAMPLED_CALLS:
+                self._kept.sort(key=itemgetter(0))
+                del self._kept[SAMPLED_CALLS * 3 // 4 :]
+                self._bound = self._kept[-1][0]
+
+    def calls(self) -> list[Call]:
+        """List the records, oldest first."""
+        return sorted((call for _, call in self._kept), key=attrgetter("at"))
+
+
 class LogSummary:
     """A log's report, misses and timeline, with its totals kept apart by the keys in `by`."""
 
     def __init__(
-        self, calls: Iterable[Call], by: Sequence[str] = (), *, detailed: bool = True
+        self,
+        calls: Iterable[Call],
+        by: Sequence[str] = (),
+        *,
+        detailed: bool = True,
+        replayer: Replayer | None = None,
     ) -> None:
         """Periods and the ranking of conversations take time, and only JSON and pages need them."""
         self.by = by
         self.timeline = timeline = Timeline(summed=detailed)
         self.misses = Misses()
         self._weights: defaultdict[int, float] = defaultdict(float)
-        breakdown = Breakdown((*KEYS, *by), MAX_CELLS)
+        breakdown, sample, remarks = Breakdown((*KEYS, *by), MAX_CELLS), Sample(), Counter[str]()
         for call in calls:
             breakdown.add(call)
             timeline.add(call)
-            if call.miss:
+            sample.add(call)
+            if call.miss or call.error:
                 self.misses.add(call)
+            if (call.no_estimate or call.rebuilt) and len(remarks) < MAX_GROUPS:
+                remarks.update(remarks_on(call))
             if detailed:
                 self._weigh(call)
-        self.report = Report((), breakdown.cells, breakdown.keys)
-        self.report.misses = self.misses
+        holdout = breakdown.conversations.share
+        report = Report((), breakdown.cells, breakdown.keys, replayer=replayer, holdout=holdout)
+        report.misses, report.remarks, report.sample = self.misses, remarks, sample.calls()
+        self.report = report
 
     def groups(self, keys: Sequence[str]) -> list[tuple[Cell, Report]]:
-        """Report on each combination of the keys' values: by day, and then costliest first."""
+        """Report on each combination of the keys' values: by date, and then costliest first."""
         groups: list[tuple[Cell, Report]] = [((), self.report)]
         for key in keys:
             groups = [
@@ -91,8 +129,8 @@ class LogSummary:
                 for value, part in whole.by(key).items()
             ]
         groups.sort(key=lambda group: -group[1].totals.cost_usd)
-        if "day" in keys:
-            groups.sort(key=lambda group: group[0][keys.index("day")] or "")
+        dates = [index for index, key in enumerate(keys) if key in ("day", "month")]
+        groups.sort(key=lambda group: [group[0][index] or "" for index in dates])
         return groups
 
     def lacks(self, key: str) -> bool:

@@ -10,12 +10,21 @@ from typing import Any, NamedTuple
 
 from langcache.diagnosis.misses import Cause
 from langcache.ledger import table
-from langcache.ledger.losses import Losses
-from langcache.ledger.report import COLUMNS, Report, decision, figures, model_rows, notes, report_of
+from langcache.ledger.report import (
+    COLUMNS,
+    Report,
+    as_words,
+    figures,
+    model_rows,
+    next_step,
+    notes,
+    report_of,
+)
 from langcache.ledger.reports.files import LogFile
 from langcache.ledger.reports.summary import KEYS, LogSummary
 from langcache.ledger.table import Row, as_text, dollars, percent, printable
-from langcache.ledger.totals import CallTotals
+from langcache.ledger.table import counted as counted
+from langcache.ledger.totals import WRITES, CallTotals
 
 SHOWN_MISSES = 10
 SHOWN_ROWS, SHOWN_ASKED_ROWS = 10, 100
@@ -43,19 +52,14 @@ def moment(at: float, pattern: str = "%Y-%m-%d %H:%M") -> str:
     return datetime.fromtimestamp(at, UTC).strftime(pattern)
 
 
-def counted(number: int, noun: str) -> str:
-    """Put a number before a noun, in the plural if need be."""
-    return f"{number:,} {noun}" + ("" if number == 1 else "es" if noun[-1] in "sh" else "s")
-
-
 def headline(summary: LogSummary) -> str:
     """Say in one line how many requests a log holds, and from when."""
     totals = summary.report.totals
     first, last = moment(summary.timeline.first), moment(summary.timeline.last)
-    return (
-        f"{counted(totals.calls, 'request')} from {first} to {last} UTC, "
-        f"with {counted(totals.compactions, 'compaction')} and {counted(totals.switches, 'switch')}"
-    )
+    events = {"compaction": totals.compactions, "switch": totals.switches}
+    listed = " and ".join(counted(count, event) for event, count in events.items() if count)
+    span = f"{counted(totals.calls, 'request')} from {first} to {last} UTC"
+    return f"{span}, with {listed}" if listed else span
 
 
 def tables(summary: LogSummary) -> dict[tuple[str, ...], list[Row]]:
@@ -76,11 +80,6 @@ def _rows(summary: LogSummary, keys: Sequence[str], shown: int) -> list[Row]:
         names = [f"{len(rest):,} more, in --csv", *[""] * (len(keys) - 1)]
         rows.append([*names, *figures(report_of(CallTotals.sum(rest)))])
     return rows
-
-
-def loss(losses: Losses) -> str:
-    """Format what some misses cost. With no token lost, that is nothing and not unknown."""
-    return dollars(losses.lost_usd if losses.lost_tokens else losses.lost_usd or 0.0)
 
 
 def skipped(files: Sequence[LogFile]) -> Iterator[str]:
@@ -144,26 +143,17 @@ def _lost_per_thousand(cause: Cause, summary: LogSummary) -> float | None:
 
 def for_terminal(summary: LogSummary, before: LogSummary | None) -> str:
     """Lay out the whole report as text. `before` is an earlier log to compare with."""
-    report = summary.report
-    parts = [table.paragraphs([f"{headline(summary)}."]), decision(report)]
-    parts += [as_text((*keys, *COLUMNS), rows, len(keys)) for keys, rows in tables(summary).items()]
-    if ranked := summary.misses.ranked():
-        items = [
-            (loss(losses), f"{counted(losses.misses, 'miss')}: {group}. {losses.latest.fix}")
-            for group, losses in ranked[:SHOWN_MISSES]
-        ]
-        if rest := ranked[SHOWN_MISSES:]:
-            items.append(("", f"{len(rest):,} more are in --json."))
-        parts.append(table.listing("Misses, costliest first, against reading the cache", items))
+    parts = [as_text((*keys, *COLUMNS), rows, len(keys)) for keys, rows in tables(summary).items()]
     if before:
         rows = [row[:4] for row in changes(before, summary)]
         parts.append(as_text(("", "before", "after", "change"), rows))
-    return "\n\n".join([*parts, table.paragraphs(notes(report))])
+    heading = table.paragraphs([f"{headline(summary)}."])
+    return f"{heading}\n\n{as_words(summary.report, parts, SHOWN_MISSES)}"
 
 
 def for_csv(summary: LogSummary) -> str:
     """One row for each group. An unknown figure is an empty cell."""
-    keys, text = summary.by or ["model"], io.StringIO()
+    keys, text = summary.by, io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow([*map(_inert, keys), *_figures(summary.report)])
     for cell, part in summary.groups(keys):
@@ -181,13 +171,17 @@ def _inert(name: str | None) -> str:
 
 def for_json(summary: LogSummary, files: Sequence[LogFile]) -> dict[str, Any]:
     """Gather the whole report as plain values."""
-    report = summary.report
+    report, trial = summary.report, summary.report.trial
+    groups = {name: getattr(trial, name)._asdict() for name in ("held_out", "others") if trial}
     return {
+        "trial": trial and trial._asdict() | groups | {"findings": list(trial.findings())},
         "cost_usd": report.cost_usd,
         "input_cost_usd": report.input_cost_usd,
         "forecast": report.forecast,
         "comparisons": {name: each._asdict() for name, each in report.comparisons.items()},
         "savings": [saving._asdict() for saving in report.savings],
+        "next_step": next_step(report)[-1],
+        "notes": list(notes(report)),
         **_figures(report),
         "first_at": summary.timeline.first,
         "last_at": summary.timeline.last,
@@ -202,7 +196,7 @@ def for_json(summary: LogSummary, files: Sequence[LogFile]) -> dict[str, Any]:
                 "count": losses.misses,
                 "lost_tokens": losses.lost_tokens,
                 "lost_usd": losses.lost_usd,
-                "fix": losses.latest.fix,
+                "fix": report.options.without_useless(losses.latest.fix),
             }
             for group, losses in summary.misses.ranked()
         ],
@@ -222,7 +216,9 @@ def for_json(summary: LogSummary, files: Sequence[LogFile]) -> dict[str, Any]:
 
 
 def _figures(report: Report) -> dict[str, float | None]:
-    totals, forecast = report.totals, report.forecast
+    totals, written = report.totals, report.totals.known_write_tokens
+    by_ttl = {name: getattr(totals, name) for name in WRITES.values()}
+    by_ttl["write_other_tokens"] = totals.write_tokens - sum(by_ttl.values())
     return {
         "calls": totals.calls,
         "failed": totals.failed,
@@ -232,14 +228,18 @@ def _figures(report: Report) -> dict[str, float | None]:
         "switches": totals.switches,
         "input_tokens": totals.input_tokens,
         "read_tokens": totals.known_read_tokens,
-        "write_tokens": totals.known_write_tokens,
+        "write_tokens": written,
         "output_tokens": totals.output_tokens,
         "hit_rate": report.hit_rate,
         "cost_usd": report.cost_usd,
         "input_cost_usd": report.input_cost_usd,
         "uncached_input_cost_usd": report.uncached_input_cost_usd,
         "saved_usd": report.saved_usd,
-        **{f"{policy}_input_cost_usd": usd for policy, usd in forecast.items()},
+        **{f"{policy}_input_cost_usd": usd for policy, usd in report.estimates.items()},
         "saved_vs_stock_usd": report.saved_vs_stock_usd,
         "effective_input_price": report.effective_input_price,
+        "plain_tokens": max(0, totals.input_tokens - totals.read_tokens - totals.write_tokens),
+        **(dict.fromkeys(by_ttl) if written is None else by_ttl),
+        "estimated": totals.estimated,
+        "estimated_cost_usd": totals.estimated_cost_usd,
     }

@@ -1,0 +1,121 @@
+"""The settings that a report forecasts, and which of them are worth trying."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from langcache.ledger.records import Call
+
+Factors = Mapping[str, float | None]
+Replayer = Callable[[Sequence[Call]], Factors]
+"""Gives what the calls would cost under each of `REPLAYED`, as a multiple of mode optimize."""
+
+BOTH = "keep_alive_and_compaction"
+REPLAYED = ("keep_alive", "compaction", BOTH)
+NEGLIGIBLE = 0.02
+"""A forecast this close to the bill is within its own error, so it is no reason for a change."""
+WORTH_MORE_CHANGE = 0.1
+"""What a setting must save on one that changes less, to be the first to try."""
+
+
+class Setting(NamedTuple):
+    """How to turn something on, and what that changes for the model."""
+
+    code: str
+    effect: str
+
+
+SETTINGS = {  # in order of how much they change
+    "optimize": Setting('mode="optimize"', "The model reads the same text."),
+    "keep_alive": Setting(
+        "keep_alive=True", "The model reads the same text. It spends on pings in the background."
+    ),
+    "append_only": Setting(
+        "append_only=True", "The model reads the same text, with what changed moved to the end."
+    ),
+    "compaction": Setting(
+        'compaction=Compaction(early="auto")',
+        "The model sees a summary in place of older turns. Task success is not measured.",
+    ),
+    BOTH: Setting('keep_alive=True, compaction=Compaction(early="auto")', ""),
+}
+
+
+class Comparison(NamedTuple):
+    """What some calls' input cost, beside an estimate for the same calls under a policy."""
+
+    paid_usd: float
+    estimate_usd: float
+    whole: bool
+    """They are all of the report's priced calls."""
+
+
+class Options(NamedTuple):
+    """The settings that are off and have a forecast, each as an addition to those that are on."""
+
+    gains: dict[str, Comparison]
+    useless: dict[str, Comparison]
+
+    def first(self) -> str | None:
+        """Name the setting to try first."""
+        best, least = None, float("inf")
+        for name, each in self.gains.items():
+            if (share := each.estimate_usd / each.paid_usd) < least * (1 - WORTH_MORE_CHANGE):
+                best, least = name, share
+        return best
+
+    def without_useless(self, fix: str) -> str:
+        """Take out of a miss's advice the settings for which no gain is forecast."""
+        for name in self.useless.keys() & {"keep_alive", "append_only"}:
+            code = SETTINGS[name].code
+            fix = re.sub(rf"(?<=\.) [^.]{{0,40}}{code}\.", "", fix.replace(f"{code} or ", ""))
+        return fix
+
+
+def settings_on(calls: Sequence[Call]) -> set[str]:
+    """Find the settings under which all of the application's calls were sent, a holdout aside."""
+    ours = [call for call in calls if call.kind == "call" and not call.held_out]
+    if not ours or any(call.mode not in ("optimize", None) for call in ours):
+        return set()
+    # A call that langcache could not plan, such as a failed one, may not name its features.
+    named = {call.features for call in ours if call.site} or {call.features for call in ours}
+    on = {"optimize", *set.intersection(*map(set, named))}
+    if any(call.kind == "ping" for call in calls):  # older logs name no features
+        on.add("keep_alive")
+    return on
+
+
+def options(comparisons: Mapping[str, Comparison], factors: Factors, on: set[str]) -> Options:
+    """Sort the settings that are off by whether they would lower the bill."""
+    found = Options({}, {})
+    for name, each, rival in _candidates(comparisons, factors, on):
+        helps = each.estimate_usd < (1 - NEGLIGIBLE) * min(rival, 1) * each.paid_usd
+        (found.gains if helps else found.useless)[name] = each
+    return found
+
+
+def _candidates(
+    comparisons: Mapping[str, Comparison], factors: Factors, on: set[str]
+) -> Iterator[tuple[str, Comparison, float]]:
+    """Each setting's forecast, and the share of the bill that is reached with less of a change."""
+    if not (defaults := comparisons.get("optimize")) or not defaults.paid_usd:
+        return
+    paid, usd = defaults.paid_usd, defaults.paid_usd if on else defaults.estimate_usd
+    added = _added_factors(factors, on)
+    for name in (name for name in SETTINGS if name not in on):
+        if name == "optimize":
+            yield name, defaults, 1.0
+        elif name == "append_only" and name in comparisons:
+            yield name, comparisons[name], defaults.estimate_usd / paid
+        elif name in added:
+            alone = min(1, *(added.get(part, 1) for part in REPLAYED[:2])) if name == BOTH else 1
+            yield name, defaults._replace(estimate_usd=usd * added[name]), usd * alone / paid
+
+
+def _added_factors(factors: Factors, on: set[str]) -> dict[str, float]:
+    """What turning each on would multiply the bill by, given the one that is on already."""
+    known = {name: factor for name, factor in factors.items() if factor}
+    for name, other in ("keep_alive", "compaction"), ("compaction", "keep_alive"):
+        if other in on:
+            return {name: known[BOTH] / known[other]} if {BOTH, other} <= known.keys() else {}
+    return known

@@ -1,0 +1,170 @@
+"""Compares what held-out conversations cost with what the others cost."""
+
+import math
+from collections import OrderedDict
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from langcache.ledger.labels import Cell
+from langcache.ledger.records import Call
+from langcache.ledger.table import counted, dollars
+
+MIN_CONVERSATIONS = 20
+"""In each group. With fewer, heavy-tailed costs too often fall outside the interval."""
+MIN_SHARE = 1e-9  # a damaged log's share must not overflow a weight
+Z = 1.96
+SHARED = (
+    "Both groups share the provider's cache, such as a warm system prompt, and both keep repair, "
+    "fallback, budgets and compaction on overflow."
+)
+
+
+class GroupSums(NamedTuple):
+    """Sums over one group's conversations, from which its mean and spread follow.
+
+    A conversation of cost x has the weight w, which is one over its chance of being in the group.
+    So both groups stand for the same traffic, even if the share was changed midway.
+    """
+
+    conversations: int = 0
+    unpriced: int = 0
+    unpriced_own: int = 0
+    """Summaries and pings that have no price, without which the ratio would flatter us."""
+    w: float = 0.0
+    wx: float = 0.0
+    ww: float = 0.0
+    wwx: float = 0.0
+    wwxx: float = 0.0
+
+    @classmethod
+    def sum(cls, parts: Iterable["GroupSums"]) -> "GroupSums":
+        """Add up several sums."""
+        return cls(*map(sum, zip(*filter(any, parts), strict=True)))
+
+    @property
+    def mean_usd(self) -> float | None:
+        return self.wx / self.w if self.conversations else None
+
+    @property
+    def effective_count(self) -> float:
+        """How many conversations of equal weight would tell as much."""
+        return self.w**2 / self.ww if self.conversations else 0.0
+
+    @property
+    def relative_variance(self) -> float:
+        """The variance of a conversation's cost, over the square of its mean."""
+        mean, count = self.wx / self.w, self.effective_count
+        squares = self.wwxx - 2 * mean * self.wwx + mean**2 * self.ww
+        return squares / self.ww / mean**2 * count / (count - 1)
+
+
+class Conversations:
+    """The cost so far of the trial's latest conversations. One that is forgotten starts anew."""
+
+    def __init__(self, limit: int, share: float | None = None) -> None:
+        self.share = share
+        """The latest holdout, if there has been one."""
+        self._limit, self._latest = limit, -math.inf
+        self._open: OrderedDict[int, tuple[Cell, float]] = OrderedDict()
+
+    def add(self, call: Call, cell: Cell) -> tuple[Cell, GroupSums]:
+        """Give the cell where a record's conversation began, and what it adds to its group."""
+        share = min(max(call.holdout or 0.0, MIN_SHARE), 1 - MIN_SHARE)
+        if call.at >= self._latest:
+            self.share, self._latest = share, call.at
+        if call.cost_usd is None:
+            own = call.kind != "call" and call.input_tokens is not None
+            return cell, GroupSums(unpriced=1, unpriced_own=own)
+        # A new share may move a conversation to the other group, so each part counts as one.
+        key = hash((call.trial_unit, call.held_out, share))
+        new = int(key not in self._open)
+        first, before = self._open.pop(key, (cell, 0.0))
+        cost, w = call.cost_usd, 1 / (share if call.held_out else 1 - share)
+        self._open[key] = first, before + cost
+        if len(self._open) > self._limit:
+            self._open.popitem(last=False)
+        squares = cost * (2 * before + cost)
+        sums = w * new, w * cost, w * w * new, w * w * cost, w * w * squares
+        return first, GroupSums(new, 0, 0, *sums)
+
+
+class Group(NamedTuple):
+    """One side of a trial."""
+
+    conversations: int
+    mean_usd: float | None
+    """What a conversation cost, with its output, pings and summaries."""
+
+
+class Trial(NamedTuple):
+    """The measured cost of a held-out conversation over another's, with a 95% interval."""
+
+    held_out: Group
+    others: Group
+    unpriced: int
+    """Calls of unknown cost, which the means leave out."""
+    needed: int | None
+    """About how many more conversations a ratio needs. `None` if it needs prices instead."""
+    ratio: float | None = None
+    low: float | None = None
+    high: float | None = None
+
+    def rows(self) -> list[list[str]]:
+        """Lay out each group's count and mean cost."""
+        groups = {"held out, as stock caching": self.held_out, "with langcache": self.others}
+        return [[name, f"{count:,}", dollars(usd)] for name, (count, usd) in groups.items()]
+
+    def findings(self) -> Iterator[str]:
+        """Say what the trial shows, and on what terms."""
+        if self.low and self.high:
+            verdict = "langcache costs more" if self.high < 1 else "that shows no difference yet"
+            yield (
+                f"Measured: a held-out conversation costs {self.ratio:.2f} times as much as "
+                f"another (95% interval: {self.low:.2f} to {self.high:.2f}), and "
+                f"{'so langcache pays' if self.low > 1 else verdict}."
+            )
+        elif self.needed:
+            more = counted(self.needed, "more conversation")
+            yield (
+                f"The trial claims nothing yet. It needs about {more}, "
+                f"to have {MIN_CONVERSATIONS} in each group."
+            )
+        else:
+            yield "The trial claims nothing, since it lacks the price of a model (see prices=)."
+        left_out = f" Calls of unknown cost are left out: {self.unpriced:,}." * bool(self.unpriced)
+        yield f"Costs include output, pings and summaries. {SHARED}{left_out}"
+
+
+def compare(held_out: GroupSums, others: GroupSums, share: float) -> Trial:
+    """Work out a trial's result. `share` is how many of the coming conversations are held out."""
+    groups = held_out, others
+    lacking = [max(0, MIN_CONVERSATIONS - round(each.effective_count)) for each in groups]
+    trial = Trial(
+        Group(held_out.conversations, held_out.mean_usd),
+        Group(others.conversations, others.mean_usd),
+        unpriced=held_out.unpriced + others.unpriced,
+        needed=round(max(lacking[0] / share, lacking[1] / max(1 - share, MIN_SHARE))),
+    )
+    only_unpriced = trial.unpriced and not (held_out.wx or others.wx)
+    if only_unpriced or held_out.unpriced_own or others.unpriced_own:
+        return trial._replace(needed=None)
+    if trial.needed:
+        return trial
+    if not (held_out.mean_usd and others.mean_usd):
+        return trial._replace(needed=None)
+    ratio, margin = held_out.mean_usd / others.mean_usd, math.exp(_log_margin(held_out, others))
+    return trial._replace(ratio=ratio, low=ratio / margin, high=ratio * margin)
+
+
+def _log_margin(*groups: GroupSums) -> float:
+    """Half the width of the interval for the ratio's logarithm.
+
+    A group that has met no rare, dear conversation shows too low a mean and too little spread.
+    So both are taken to have the larger spread, and the interval is widened by its own error,
+    which grows with the costs' skew and fades with their number.
+    """
+    variance = max(1e-12, *(each.relative_variance for each in groups))  # above rounding errors
+    counts = [each.effective_count for each in groups]
+    error = math.sqrt(sum(variance / count for count in counts))
+    student = Z + (Z**3 + Z) / (4 * (min(counts) - 1))
+    return student * error * (1 + error)
