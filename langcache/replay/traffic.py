@@ -28,6 +28,18 @@ class Request(Struct, frozen=True, gc=False):
     """False where the provider would refuse to take it again with no output."""
 
 
+class Recorded(Struct):
+    """A conversation that has no price yet."""
+
+    requests: list[Request]
+    model: str | None = None
+    provider: str | None = None
+    site: str = ""
+    first_turn: int = 0
+    logged: bool = False
+    weight: float = 1.0
+
+
 class Conversation(Struct, frozen=True):
     """The requests of one conversation, and the prices and TTLs of its route."""
 
@@ -37,11 +49,11 @@ class Conversation(Struct, frozen=True):
     ttls: tuple[int, ...] = (300, 3600)
     site: str = ""
     """Conversations of one site learn from each other."""
-    threaded: bool = False
-    """It has no effect, as the planner goes by the traffic alone."""
     first_turn: int = 0
     pingable: bool = True
     """False where the provider promises no lifetime, so that keep-alive sends nothing."""
+    weight: float = 1.0
+    """In a forecast's sample, how many conversations it stands for."""
 
     @property
     def route(self) -> str:
