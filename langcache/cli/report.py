@@ -4,7 +4,7 @@ import json
 import math
 import re
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -34,6 +34,14 @@ def parse_time(text: str) -> float:
             f"{text!r} is not a date (2027-01-15), a time (2027-01-15T08:00) or an age (7d, 12h)."
         ) from None
     return found.replace(tzinfo=found.tzinfo or UTC).timestamp()
+
+
+def replayed(calls: "Sequence[Call]") -> Mapping[str, float | None]:
+    """Forecast keep-alive and compaction for a log's records, at list prices."""
+    from langcache.providers.prices import Prices
+    from langcache.replay.forecast import forecast
+
+    return forecast(calls, Prices())
 
 
 @click.command()
@@ -94,7 +102,8 @@ def report(
     size = sum(file.path.stat().st_size for file in (*files, *earlier_files, *again))
     with progress("Reading", size or None) as advance, explaining_bad_files():
         calls = _chosen(read_all(files, advance), thread, since, until)
-        summary = LogSummary(calls, list(dict.fromkeys(by)), detailed=as_json or bool(html))
+        keys, detailed = list(dict.fromkeys(by)), as_json or bool(html)
+        summary = LogSummary(calls, keys, detailed=detailed, replayer=replayed)
         _check_not_empty(summary, thread, in_period=(since, until) != (None, None))
         earlier = LogSummary(read_all(earlier_files, advance)) if before else None
         costliest = summary.costliest(SHOWN_CONVERSATIONS) if html else []

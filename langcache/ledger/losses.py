@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from langcache.diagnosis.misses import Cause, Miss
 from langcache.ledger.records import Call
@@ -14,7 +13,6 @@ from langcache.ledger.totals import OTHER
 
 MAX_GROUPS = 1000
 """Names that never repeat, such as generated tools, must not fill the memory."""
-FORCED_SWITCH = "A fallback changed the route around a failure. The application need not change."
 
 
 class Losses(Struct):
@@ -79,23 +77,13 @@ class Misses:
 
     def __init__(self, calls: Iterable[Call] = ()) -> None:
         self._groups: dict[MissGroup, Losses] = {}
-        self._failed: dict[str, bool] = {}  # the latest conversations with a failed attempt
         for call in calls:
             self.add(call)
 
     def add(self, call: Call) -> None:
         """Count a record's miss, if it has one."""
-        name = call.thread or call.conversation
-        if call.error and name:
-            self._failed[name] = True
-            if len(self._failed) > MAX_GROUPS:
-                del self._failed[next(iter(self._failed))]
         if not (miss := call.miss):
             return
-        if miss.cause == Cause.MODEL_CHANGED:
-            failed = self._failed.pop(name or "", None)  # LangChain's fallbacks leave only this
-            if call.switched_from or failed:
-                miss = replace(miss, looks_like="an outage", fix=FORCED_SWITCH, saving_usd=0.0)
         # A change in the history moves to another message on each turn.
         place = "messages" if (miss.place or "").startswith("messages") else miss.place
         group = MissGroup(miss.cause, call.node, place, miss.looks_like, call.agent, call.source)

@@ -10,7 +10,15 @@ from langcache.ledger import settings, table
 from langcache.ledger.labels import Cell, as_value, value_reader
 from langcache.ledger.losses import Misses
 from langcache.ledger.records import Call
-from langcache.ledger.settings import BOTH, NEGLIGIBLE, SETTINGS, Comparison, Factors, Replayer
+from langcache.ledger.settings import (
+    BOTH,
+    NEGLIGIBLE,
+    PARTS,
+    SETTINGS,
+    Comparison,
+    Factors,
+    Replayer,
+)
 from langcache.ledger.table import Row, as_text, counted, difference, dollars, paragraphs, percent
 from langcache.ledger.totals import OTHER, CallTotals
 from langcache.ledger.trial import Trial, compare
@@ -109,7 +117,7 @@ class Report:
         Keep-alive and compaction are replayed on first use, which can take a second or two.
         """
         forecast = self.estimates
-        for name in "keep_alive", "compaction":
+        for name in PARTS:
             usd = forecast["optimize"]
             forecast[name] = usd * factor if usd and (factor := self._factors.get(name)) else None
         return forecast
@@ -267,7 +275,7 @@ def outcome(report: Report) -> str:
     if saved is None:
         return f"{words}."
     if not round(saved, 4):
-        return f"{words}: the same as with stock caching*."
+        return f"{words}: the same as stock caching*."
     return f"{words}: {dollars(abs(saved))} {'less' if saved > 0 else 'more'} than stock caching*."
 
 
@@ -299,7 +307,7 @@ def bill_rows(report: Report) -> Iterator[tuple[str, float | None, str]]:
 def effects(report: Report) -> Iterator[str]:
     """Say what each setting that would help changes for the model, and which would not help."""
     gains, useless = report.options
-    explained = {*gains, *(("keep_alive", "compaction") if BOTH in gains else ())} - {BOTH}
+    explained = {*gains, *(PARTS if BOTH in gains else ())} - {BOTH}
     yield from (f"{name}: {each.effect}" for name, each in SETTINGS.items() if name in explained)
     if names := [name for name in useless if name not in (BOTH, *explained)]:
         yield f"No gain is forecast from: {', '.join(names)}."
@@ -311,8 +319,8 @@ def next_step(report: Report) -> list[str]:
     if name := options.first():
         each = options.gains[name]
         saved = 1 - each.estimate_usd / each.paid_usd
-        words = f"Add this to your settings first, to save about {saved:.0%} of the input's cost*:"
-        return [words, f"LangCache({SETTINGS[name].code})"]
+        words = f"Try this first, with your other settings, to save about {saved:.0%} on input*:"
+        return [words, options.code(name)]
     for usd, change in report.savings[:1]:
         if usd > NEGLIGIBLE * report.totals.input_cost_usd:
             return [f"No setting is forecast to help. To save about {dollars(usd)}*: {change}"]

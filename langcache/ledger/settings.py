@@ -8,10 +8,10 @@ from langcache.ledger.records import Call
 
 Factors = Mapping[str, float | None]
 Replayer = Callable[[Sequence[Call]], Factors]
-"""Gives what the calls would cost under each of `REPLAYED`, as a multiple of mode optimize."""
+"""Gives the factor by which keep-alive, compaction and `BOTH` would change the calls' cost."""
 
 BOTH = "keep_alive_and_compaction"
-REPLAYED = ("keep_alive", "compaction", BOTH)
+PARTS = ("keep_alive", "compaction")
 NEGLIGIBLE = 0.02
 """A forecast this close to the bill is within its own error, so it is no reason for a change."""
 WORTH_MORE_CHANGE = 0.1
@@ -64,6 +64,11 @@ class Options(NamedTuple):
                 best, least = name, share
         return best
 
+    def code(self, name: str) -> str:
+        """Write the line that turns a setting on, and mode optimize with it if that is off."""
+        names = ["optimize"] * ("optimize" in self.gains | self.useless) + [name]
+        return f"LangCache({', '.join(SETTINGS[each].code for each in dict.fromkeys(names))})"
+
     def without_useless(self, fix: str) -> str:
         """Take out of a miss's advice the settings for which no gain is forecast."""
         for name in self.useless.keys() & {"keep_alive", "append_only"}:
@@ -101,21 +106,11 @@ def _candidates(
     if not (defaults := comparisons.get("optimize")) or not defaults.paid_usd:
         return
     paid, usd = defaults.paid_usd, defaults.paid_usd if on else defaults.estimate_usd
-    added = _added_factors(factors, on)
     for name in (name for name in SETTINGS if name not in on):
         if name == "optimize":
             yield name, defaults, 1.0
         elif name == "append_only" and name in comparisons:
             yield name, comparisons[name], defaults.estimate_usd / paid
-        elif name in added:
-            alone = min(1, *(added.get(part, 1) for part in REPLAYED[:2])) if name == BOTH else 1
-            yield name, defaults._replace(estimate_usd=usd * added[name]), usd * alone / paid
-
-
-def _added_factors(factors: Factors, on: set[str]) -> dict[str, float]:
-    """What turning each on would multiply the bill by, given the one that is on already."""
-    known = {name: factor for name, factor in factors.items() if factor}
-    for name, other in ("keep_alive", "compaction"), ("compaction", "keep_alive"):
-        if other in on:
-            return {name: known[BOTH] / known[other]} if {BOTH, other} <= known.keys() else {}
-    return known
+        elif (factor := factors.get(name)) and (name != BOTH or on.isdisjoint(PARTS)):
+            alone = min(1, *(factors.get(part) or 1 for part in PARTS)) if name == BOTH else 1
+            yield name, defaults._replace(estimate_usd=usd * factor), usd * alone / paid

@@ -7,16 +7,29 @@ import random
 import re
 import subprocess
 import sys
+from collections import Counter
 from html.parser import HTMLParser
 
 import pytest
 from click.testing import CliRunner
 
+from langcache import LangCache
 from langcache.cli import main
 from langcache.diagnosis.misses import Cause, Miss
 from langcache.ledger import losses
 from langcache.ledger.reports import files, summary
-from tests.ledger.records import FORMAT_1, broken, observed, record, unpriced, warm, write_log
+from tests.helpers import converse
+from tests.ledger.records import (
+    FORMAT_1,
+    FORMAT_2,
+    broken,
+    in_trial,
+    observed,
+    record,
+    unpriced,
+    warm,
+    write_log,
+)
 
 HOSTILE = '[red]</title><script>alert("x")</script>\x1b[2J\n{{ 7 * 7 }}\u202e'
 COMMAND = [sys.executable, "-c", "from langcache.cli import main; main()"]
@@ -143,14 +156,80 @@ def rows(*arguments):
 def test_each_output_leads_with_the_decision(trial):
     text, report, page = run(trial).stdout, as_json(trial), Page(trial).text
     order = (
-        r"paid, in observe +\$0\.2250.*stock.*append_only\* +\$0\.0450 +-80\.0%.*app\.py:7.*model"
+        r"stock.*paid, in observe +\$0\.2250.*append_only\* +\$0\.0450 +-80\.0%.*app\.py:7.*model"
     )
     assert re.search(order, text, re.DOTALL)
     assert max(map(len, text.splitlines())) <= 80
     expected = {"stock": 0.225, "optimize": 0.18, "append_only": 0.045}
-    assert report["forecast"] == pytest.approx(expected)
+    assert report["forecast"] == pytest.approx(report["forecast"] | expected)
+    line = 'LangCache(mode="optimize", append_only=True)'
+    assert text.splitlines()[-1] == report["next_step"] == line and line in page
+    assert report["trial"] is None and "held" not in text
     assert [each["usd"] for each in report["savings"]] == pytest.approx([0.216, 0.18, 0.045])
     assert page.index("append_only*") < page.index("-80.0%") < page.index("By model")
+
+
+def test_each_output_leads_with_a_holdout_over_all_workers(tmp_path):
+    calls = [in_trial(n, n < 30, 1.5 if n < 30 else 1.0, at=n) for n in range(60)]
+    logs = [write_log(tmp_path / name, calls) for name in "ab"]
+    found, text, page = as_json(*logs), run(*logs).stdout, Page(*logs).source
+    assert next(iter(found)) == "trial" and found["trial"]["ratio"] == pytest.approx(1.5)
+    assert found["trial"]["held_out"] == {"conversations": 30, "mean_usd": 3.0}
+    for output in text, page, json.dumps(found):
+        assert re.search(r"1\.50 times.*warm\s+system\s+prompt", output, re.S)
+    assert text.index("1.50 times") < text.index("Paid")
+    assert page.index("1.50 times") < page.index("Spent")
+
+
+def test_a_log_s_pauses_are_replayed(tmp_path, fake):
+    with LangCache(clock=fake.clock, mode="observe", log=tmp_path / "log") as cache:
+        model = cache.wrap(fake.chat_model("anthropic:claude-sonnet-5-5"))
+        converse(model, 16, tokens=10_000, between=lambda: fake.clock.advance(400))
+    forecast, text = as_json(tmp_path / "log")["forecast"], run(tmp_path / "log").stdout
+    assert max(forecast["keep_alive"], forecast["compaction"]) < forecast["optimize"]
+    assert "keep_alive=True" in text.splitlines()[-1] and "Task success" in text
+
+
+def test_a_large_log_is_sampled_by_whole_conversations(monkeypatch):
+    monkeypatch.setattr(summary, "SAMPLED_CALLS", 100)
+    calls = [warm(turn, thread=f"t{n}") for turn in range(10) for n in range(200)]
+    sizes = Counter(call.thread for call in summary.LogSummary(calls).report.sample)
+    assert 75 <= sizes.total() <= 100 and sorted(sizes.values())[1] == 10
+    alone = summary.LogSummary(warm(n, thread="t") for n in range(500)).report.sample
+    assert alone == [warm(n, thread="t") for n in range(75)]
+
+
+def test_misses_that_cost_nothing_are_not_listed(log):
+    assert "cold" not in run(log).stdout and "The fix for cold." not in Page(log).text
+
+
+def test_the_csv_has_an_invoice_s_columns_by_day_and_model(tmp_path):
+    split = {"write_tokens_by_ttl": {300: 400, 3600: 600}, "plain": 7}
+    calls = [warm(20 * 86_400, estimated=True), warm(**split), warm(**split), unpriced(model="m")]
+    log = write_log(tmp_path / "log", calls)
+    names = "plain", "read", "write_5m", "write_1h", "write_other", "output"
+    assert [
+        [row["day"], row["model"], *(row[f"{name}_tokens"] for name in names), row["estimated"]]
+        for row in rows(log)
+    ] == [
+        ["2027-01-15", "claude-sonnet-5-5", "14", "18000", "800", "1200", "0", "200", "0"],
+        ["2027-01-15", "m", "500", "", "", "", "", "100", "0"],
+        ["2027-02-04", "claude-sonnet-5-5", "0", "9000", "0", "0", "1000", "100", "1"],
+    ]
+    months = [(row["month"], row["estimated_cost_usd"]) for row in rows(log, "--by", "month")]
+    assert months == [("2027-01", "0"), ("2027-02", "0.0044")]
+
+
+@pytest.mark.parametrize(
+    ("path", "totals"),
+    [
+        (FORMAT_1, [4, 0, 10_525, 7024, 0.0181201, 0.0031399, None]),
+        (FORMAT_2, [5, 1, 14_041, 8541, 0.0271925, 0.0023795, 0.0267025]),
+    ],
+)
+def test_an_old_log_has_the_totals_that_release_0_2_gave(path, totals):
+    names = "calls unpriced input_tokens write_tokens cost_usd saved_usd stock_input_cost_usd"
+    assert list(map(as_json(path).get, names.split())) == pytest.approx(totals)
 
 
 def test_spend_is_split_by_label_and_period(trial):

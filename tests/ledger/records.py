@@ -10,6 +10,7 @@ from langcache.providers.prices import Prices
 from langcache.warn_once import WarnOnce
 
 FORMAT_1 = Path(__file__).with_name("format_1.jsonl")  # written by release 0.1.0
+FORMAT_2 = FORMAT_1.with_name("format_2.jsonl")  # by release 0.2.0
 START = 1_800_000_000.0
 INPUT, READ, WRITE, OUTPUT = 2e-6, 0.1e-6, 2.5e-6, 10e-6
 
@@ -64,8 +65,20 @@ def unpriced(at=0.0, **fields):
     )
 
 
-def new_ledger(sinks=None, labels=()):
-    return Ledger(Prices(), sinks or {}, WarnOnce(), labels)
+def in_trial(unit, held_out, usd, at=0.0, share=0.5, **fields):
+    group = {"trial_unit": str(unit), "held_out": held_out, "holdout": share}
+    return warm(at, **{"cost_usd": usd, "mode": "optimize", **group, **fields})
+
+
+def new_ledger(sinks=None, labels=(), **options):
+    return Ledger(Prices(), sinks or {}, WarnOnce(), labels, **options)
+
+
+def report_of(calls, labels=(), **options):
+    books = new_ledger(labels=labels, **options)
+    for call in calls:
+        books.add(call)
+    return books.report()
 
 
 def write_log(path, calls):

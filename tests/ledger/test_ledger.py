@@ -2,6 +2,7 @@
 
 import json
 import multiprocessing
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from langchain_anthropic import ChatAnthropic
@@ -9,10 +10,12 @@ from langchain_core.language_models import GenericFakeChatModel
 from langchain_core.messages import AIMessage, HumanMessage
 
 from langcache import Call, LangCache, Price
-from langcache.ledger import ledger
+from langcache.ledger import booking, ledger
 from langcache.ledger.log import CallLog, read_log
+from langcache.planning.usage import Usage
 from langcache.testing import FakeProvider, Fault
 from tests.helpers import SYSTEM, converse, openai_http, text
+from tests.ledger.records import in_trial, new_ledger
 
 PROMPT = [SYSTEM, HumanMessage("Hello")]
 
@@ -150,6 +153,46 @@ def test_another_writer_s_torn_line_costs_no_further_record(tmp_path):
     assert json.loads(path.read_bytes().splitlines()[-1])["at"] == 2
     entries = [getattr(entry, "at", "torn") for entry in read_log(path.open("rb"))]
     assert entries == ["torn", 1, "torn", 2]
+
+
+def test_a_line_that_is_still_being_written_is_not_taken_for_torn(tmp_path):
+    log, call = CallLog(tmp_path / "log"), Call(at=1, provider="p", model="m", reason="x" * 9000)
+    with ThreadPoolExecutor(16) as pool:
+        list(pool.map(log, [call] * 3000))
+    assert len(log.path.read_bytes().splitlines()) == 3000
+
+
+def test_fields_that_few_records_use_are_logged_only_when_set(tmp_path):
+    log = CallLog(tmp_path / "log")
+    log(Call(at=1, provider="p", model="m", thread=',"trial_unit":null,"holdout":null'))
+    log(in_trial("u", False, 1.0, estimated=True, write_tokens_by_ttl={300: 1000}))
+    assert not {"holdout", "estimated"} & json.loads(log.path.read_bytes().splitlines()[0]).keys()
+    plain, full = read_log(log.path.read_bytes().splitlines())
+    assert "holdout" in plain.thread
+    assert (full.holdout, full.estimated, full.write_tokens_by_ttl) == (0.5, True, {300: 1000})
+
+
+@pytest.mark.parametrize(
+    ("stated", "ttl", "expected"),
+    [
+        ({3600: 700, 300: 300}, 300, {3600: 700, 300: 300}),
+        ({3600: 700, 300: 0}, 300, {3600: 700, 300: 300}),
+        ({}, 1800, {1800: 1000}),
+        ({3600: 5000}, 300, {3600: 1000}),
+        ({}, None, {}),
+    ],
+)
+def test_writes_are_split_by_the_lifetime_that_was_billed(stated, ttl, expected):
+    call = Call(at=1.8e9, provider="anthropic", model="claude-sonnet-5-5", ttl_s=ttl)
+    new_ledger().price(call, Usage(2000, read=0, written=1000, written_by_ttl=stated))
+    assert call.write_tokens_by_ttl == expected
+
+
+def test_a_delegated_model_stays_in_its_request_and_trial():
+    call, usage = in_trial("u", True, None, request_id="req_1"), Usage(9)
+    usage.delegated = {"claude-opus-5": Usage(100)}
+    _, other = booking.price(new_ledger(), call, usage, None, "anthropic")
+    assert (other.request_id, other.trial_unit, other.held_out) == ("req_1", "u", True)
 
 
 def _append(path, worker):

@@ -1,6 +1,7 @@
 """The report compares like with like, and its rows stay exact in bounded memory."""
 
 import random
+import re
 from collections import Counter
 
 import pytest
@@ -8,20 +9,13 @@ import pytest
 from langcache.ledger import ledger
 from langcache.ledger.labels import MAX_VALUE_CHARS, check_labels, labels_of
 from langcache.ledger.totals import OTHER
-from tests.ledger.records import broken, new_ledger, observed, record, unpriced, warm
-
-
-def report_of(calls, labels=()):
-    books = new_ledger(labels=labels)
-    for call in calls:
-        books.add(call)
-    return books.report()
+from tests.ledger.records import broken, observed, record, report_of, unpriced, warm
 
 
 def test_the_forecast_is_against_what_was_paid():
     report = report_of([observed(stock_input_cost_usd=0.03), observed(), unpriced()])
     expected = {"stock": 0.055, "optimize": 0.04, "append_only": 0.01}
-    assert report.forecast == pytest.approx(expected)
+    assert report.forecast == pytest.approx(expected | {"keep_alive": None, "compaction": None})
     assert (report.stock_input_cost_usd, report.saved_vs_stock_usd) == pytest.approx((0.055, 0.005))
     assert [usd for usd, _ in report.savings] == pytest.approx([0.048, 0.04, 0.01])
     assert "The fix for system_changed" in report.savings[0].change
@@ -44,6 +38,29 @@ def test_a_negligible_forecast_is_no_advice():
     assert ["append_only" in change for _, change in alike.savings] == [False]
 
 
+def test_our_summaries_output_counts_against_the_saving():
+    summary = warm(kind="summary", features=("compaction",), stock_input_cost_usd=0.0)
+    theirs = warm(kind="summary", stock_input_cost_usd=0.0034)
+    report = report_of([warm(stock_input_cost_usd=0.01), summary, theirs])
+    assert report.saved_vs_stock_usd == pytest.approx(0.01 - 0.0034 - summary.cost_usd)
+    assert re.search(r"summaries' output +\$0\.0010.*\* +\$0\.0134 +\+19\.6%", str(report), re.S)
+
+
+def test_a_missing_estimate_is_explained():
+    text = str(report_of([observed(), warm(no_estimate="it would not fit")]))
+    assert "Calls with no estimate (it would not fit): 1." in text and "format 1" not in text
+
+
+def test_costs_that_are_estimated_or_unknown_are_told_apart():
+    text = str(report_of([warm(estimated=True), unpriced(input_tokens=None)]))
+    assert "~$0.0044+" in text and "counts never came" in text and "prices=" not in text
+    assert "prices=" in str(report_of([unpriced()]))
+
+
+def test_an_empty_report_says_what_is_never_counted():
+    assert str(report_of([])).index("embeddings") < str(report_of([])).index("handler")
+
+
 def test_the_text_fits_80_columns():
     name = "arn:aws:bedrock:us-east-1:123456789012:application-inference-profile/" + "x" * 40
     large = {"input_tokens": 10**11, "cost_usd": 2e6, "uncached_input_cost_usd": 3e6}
@@ -62,7 +79,7 @@ def test_any_key_narrows_and_groups():
     assert counts == {"0": 2, "1": 2, None: 1}
     assert list(report.where(self=1, agent="a0").by("day")) == ["2027-01-17"]
     assert report.where(source=None).totals.calls == 1
-    with pytest.raises(ValueError, match=r"day, self, or name it in LangCache\(labels"):
+    with pytest.raises(ValueError, match=r"month, self, or name it in LangCache\(labels"):
         report.by("customer")
 
 
@@ -99,7 +116,7 @@ def test_values_are_short_distinct_and_encodable():
 
 @pytest.mark.parametrize(
     ("keys", "message"),
-    [("customer", "must be a list"), ([3], "name of a metadata key"), (["day"], "built-in key")],
+    [("customer", "must be a list"), ([3], "name of a metadata key"), (["month"], "built-in key")],
 )
 def test_bad_label_keys_are_named(keys, message):
     with pytest.raises((TypeError, ValueError), match=message):

@@ -108,7 +108,7 @@ class LogSummary:
             breakdown.add(call)
             timeline.add(call)
             sample.add(call)
-            if call.miss or call.error:
+            if call.miss:
                 self.misses.add(call)
             if (call.no_estimate or call.rebuilt) and len(remarks) < MAX_GROUPS:
                 remarks.update(remarks_on(call))
