@@ -15,7 +15,7 @@ from langcache.replay import Conversation, Request, claude_rates, replay
 from langcache.replay.baselines import fixed_cost
 from langcache.replay.files import read_recording
 from langcache.replay.pricing import at_read_price
-from langcache.replay.worker import planned_cost
+from langcache.replay.worker import Simulation
 
 SAMPLE = 120  # conversations in a cold start
 Traffic = Sequence[Conversation]
@@ -133,8 +133,8 @@ def cold_starts(title: str, traffic: Traffic, samples: int) -> list[str | float]
     row: list[str | float] = [title]
     for spacing in (None, 30):
         runs = [rescheduled(traffic, seed, spacing)[:SAMPLE] for seed in range(samples)]
-        default = [planned_cost(run, keep_alive=False).total / fixed(run, 300) for run in runs]
-        pinged = [planned_cost(run, keep_alive=True).total / best_timer(run) for run in runs]
+        default = [Simulation(run).cost(keep_alive=False).total / fixed(run, 300) for run in runs]
+        pinged = [Simulation(run).cost(keep_alive=True).total / best_timer(run) for run in runs]
         row += span(default), span(pinged)
     return row
 
@@ -144,7 +144,7 @@ def against_stock(shape: str, read: float) -> list[str | float]:
     stock = [fixed(run, 300) for run in runs]
     row: list[str | float] = [shape, sum(fixed(run, 3600) for run in runs) / sum(stock)]
     for keep_alive in (False, True):
-        ours = [planned_cost(run, keep_alive=keep_alive).total for run in runs]
+        ours = [Simulation(run).cost(keep_alive=keep_alive).total for run in runs]
         row.append(span([cost / base for cost, base in zip(ours, stock, strict=True)]))
     return row
 

@@ -1,12 +1,14 @@
 """Simulated input bills of long recorded sessions, with keep-alive and `Compaction(early="auto")`.
 
-python -m benchmarks.sessions TRACE... [--live 20] [--seed 0]
+python -m benchmarks.sessions [TRACE...] [--live 20] [--seed 0]
 
 With `--live`, so many sessions go through LangChain to the fake provider, to check the forecasts.
+Without a trace, it looks for the length of session at which compaction loses most.
 """
 
 import argparse
 import random
+import time
 from itertools import pairwise
 from math import ceil
 from pathlib import Path
@@ -17,7 +19,7 @@ from msgspec.structs import replace
 
 from benchmarks.compaction import CLAUDE, asks_for_summary
 from benchmarks.deployment import log_only_faults
-from benchmarks.lifetime import Traffic, load, rescheduled
+from benchmarks.lifetime import Traffic, conversation, load, rescheduled
 from benchmarks.traffic import print_table, prose
 from langcache import Compaction, LangCache
 from langcache.compaction.policy import REREAD_CALLS, REREAD_MOST, REREAD_SHARE, worth_a_cut
@@ -27,13 +29,18 @@ from langcache.replay import Conversation
 from langcache.replay.baselines import fixed_cost
 from langcache.replay.cuts import BAND, SUMMARY_TOKENS, Cuts
 from langcache.replay.forecast import forecast
-from langcache.replay.worker import SETTINGS, PolicyCost, planned_costs
+from langcache.replay.pricing import at_list_prices
+from langcache.replay.totals import RUNS
+from langcache.replay.traffic import Recorded
+from langcache.replay.worker import SETTINGS, PolicyCost, Simulation
 from langcache.testing import FakeProvider, Reply
 
 READ_PRICE = 0.05
 TURN_TOKENS = 2_000  # of a history that a session already has when its recording begins
 STOCK_TRIGGER = 100_000
 LARGEST_LIVE = 900_000  # a session must fit the model's window with no compaction
+MODELS = ("claude-sonnet-5-5", "claude-sonnet-4-5", "gpt-6.2-sol", "gpt-5.2", "gemini-3.8-flash")
+GROWTHS = (1_000, 4_000, 15_000)
 TOOLS = [
     {"name": name, "description": "Does some work.", "input_schema": {"type": "object"}}
     for name in ("tool", "interrupted")
@@ -77,8 +84,7 @@ def print_bills(sessions: Traffic) -> None:
         "Stock": [stock(each, 300) for each in sessions],
         "Stock, 1 hour": [stock(each, 3600) for each in sessions],
         "Stock, 1 hour, summaries": [stock_with_summaries(each) for each in sessions],
-        "defaults": planned_costs(sessions, False, False),
-    } | {name: planned_costs(sessions, *setting) for name, setting in SETTINGS.items()}
+    } | {name: Simulation(sessions).bills(*setting) for name, setting in RUNS.items()}
     plain, tuned = (PolicyCost.sum(bills[n]).total for n in ("Stock", "Stock, 1 hour, summaries"))
     calls, rows = sum(len(each.requests) for each in sessions), []
     for name, costs in bills.items():
@@ -89,6 +95,23 @@ def print_bills(sessions: Traffic) -> None:
         rows.append([name, *(f"{f:.2f}" for f in figures), losers, f"{whole.tokens // calls:,}"])
     header = ["Stock ÷ it", "Stock with summaries ÷ it", "Median session", "Worst session"]
     print_table([f"{len(sessions):,} sessions", *header, "Under 0.98", "Mean prompt"], rows)
+
+
+def print_worst_cases() -> None:
+    rows = [[model, *(worst_length(model, each) for each in GROWTHS)] for model in MODELS]
+    print_table(["Defaults ÷ compaction", *(f"{each:,} tokens a step" for each in GROWTHS)], rows)
+
+
+def worst_length(model: str, growth: int) -> str:
+    """Of a tool loop with no pauses. It is the one that ends with its first cut."""
+    steps = conversation([10] * (400_000 // growth), growth=growth, tools=True).requests
+    requests = [replace(each, head_tokens=8_000) for each in steps]
+    for calls in range(2, len(requests)):
+        priced = at_list_prices([Recorded(requests[:calls])], Prices(), time.time(), model)
+        simulation = Simulation(priced.conversations)
+        if (ours := simulation.cost(False, True)).summaries:
+            return f"{simulation.cost(False).total / ours.total:.2f}, at {calls} calls"
+    return "never cut"
 
 
 class LiveRun:
@@ -177,10 +200,12 @@ def print_forecasts(sessions: Traffic) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("traces", nargs="+", type=Path)
+    parser.add_argument("traces", nargs="*", type=Path)
     parser.add_argument("--live", type=int, metavar="SESSIONS", help="really run so many")
     parser.add_argument("--seed", type=int, default=0, help="of the sessions' order")
     options = parser.parse_args()
+    if not options.traces:
+        return print_worst_cases()
     sessions = [growing(each) for path in options.traces for each in load(path, READ_PRICE)]
     if not options.live:
         return print_bills(rescheduled(sessions, options.seed))

@@ -17,6 +17,10 @@ if TYPE_CHECKING:
 
 ASSUMED_READ = 0.1
 """The read price of most Claude models, as a share of the input price."""
+COMPACTION = (
+    'Compaction is early="auto", with its summaries\' output and an allowance for reading again.\n'
+    "The model sees a summary in place of older turns, and task success is not measured."
+)
 
 
 @click.command()
@@ -31,7 +35,7 @@ ASSUMED_READ = 0.1
 def replay(
     files: Sequence[Path], model: str | None, read_price: float | None, as_json: bool
 ) -> None:
-    """Simulate the input bill of call logs or timing traces, with and without keep-alive."""
+    """Simulate the input bill of call logs or timing traces, with keep-alive and compaction."""
     from langcache.replay import totals
     from langcache.replay.costs import costs_of
 
@@ -112,6 +116,8 @@ def _print_table(costs: "Costs", priced: "Priced", requests: int) -> None:
     click.echo(f"Simulated input cost, {unit}:\n")
     labels = {name: name.replace("_", " ") for name in known} | {
         "keep_alive": "langcache with keep-alive",
+        "compaction": "langcache with compaction",
+        "keep_alive_and_compaction": "langcache with both",
         "append_only": "langcache with append_only",
     }
     if all(len(each.ttls) == 1 for each in priced.conversations):
@@ -131,3 +137,5 @@ def _print_table(costs: "Costs", priced: "Priced", requests: int) -> None:
         click.echo(f"Keep-alive would {verb} {money(abs(saving))} ({share:.1%}), with {pings}.")
     elif costs.pings == 0:
         click.echo("Keep-alive would send no pings.")
+    if known.get("compaction") not in (None, known.get("langcache")):
+        click.echo(COMPACTION)

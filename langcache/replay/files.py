@@ -10,6 +10,7 @@ from typing import Annotated
 import msgspec
 
 from langcache.ledger.reports.files import DAMAGED_GZIP, TOO_LONG, LogError, LogFile, read_lines
+from langcache.ledger.reports.summary import Sample
 from langcache.ledger.totals import CallTotals
 from langcache.replay.logs import LoggedTraffic
 from langcache.replay.traffic import Recorded, Request
@@ -34,7 +35,8 @@ class Recording:
     """Each counts the lines that were passed over, such as one cut short by a crash."""
     billed: CallTotals = field(default_factory=CallTotals)
     """Over every record of the logs, as in their report."""
-    pinged: bool = False
+    sample: Sample = field(default_factory=Sample)
+    """The records that their report would replay."""
     logged: LoggedTraffic = field(default_factory=LoggedTraffic)
 
 
@@ -84,7 +86,7 @@ def _read_file(path: Path, recording: Recording) -> None:
             for call in log.parse(lines):
                 recording.billed.add(call)
                 recording.logged.add(call)
-                recording.pinged |= call.kind == "ping"
+                recording.sample.add(call)
         else:
             recording.conversations += _read_trace(lines)
 

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cache
 from itertools import pairwise
 from math import sqrt
 from typing import NamedTuple
@@ -12,7 +11,7 @@ from langcache.providers.prices import Prices
 from langcache.replay.cuts import BAND
 from langcache.replay.logs import LoggedTraffic
 from langcache.replay.pricing import at_list_prices
-from langcache.replay.worker import SETTINGS, planned_costs
+from langcache.replay.worker import SETTINGS, Simulation
 
 SHORTEST_TTL = 300
 SAMPLE = 2_500
@@ -77,17 +76,15 @@ def _sample(calls: Sequence[Call]) -> Iterator[_Sampled]:
 
 
 def _may_save(records: Sequence[Call]) -> bool:
-    pauses = (after.at - before.at for before, after in pairwise(records))
-    return _is_large(records) or max(pauses, default=0) > SHORTEST_TTL
-
-
-def _is_large(records: Sequence[Call]) -> bool:
-    return any((call.input_tokens or 0) >= BAND.early for call in records)
+    """Whether a conversation has a prompt to compact, or a pause to ping through."""
+    is_large = any((call.input_tokens or 0) >= BAND.early for call in records)
+    return is_large or any(new.at - old.at > SHORTEST_TTL for old, new in pairwise(records))
 
 
 def _features(records: Sequence[Call]) -> frozenset[str]:
-    """Those that were on. Neither acts in mode observe."""
-    return frozenset(name for call in records if call.mode == "optimize" for name in call.features)
+    """Those that were on. None acts in mode observe, and older logs show only their pings."""
+    named = (name for call in records if call.mode == "optimize" for name in call.features)
+    return frozenset([*named, *("keep_alive" for call in records if call.kind == "ping")])
 
 
 def _cost(records: Sequence[Call]) -> float:
@@ -104,18 +101,17 @@ def _changes(group: Sequence[_Sampled], on: frozenset[str], prices: Prices) -> d
         for call in records:
             traffic.add(call, weight)
     priced = at_list_prices(traffic.conversations(), prices, group[0].records[0].at).conversations
-    # Where compaction was on, the records hold prompts that it has already cut.
-    may_cut = "compaction" not in on and any(_is_large(each.records) for each in group)
-    was_pinged, cost = "keep_alive" in on, sum(each.cost for each in group)
+    simulation, cost = Simulation(priced), sum(each.cost for each in group)
+    was_pinged = "keep_alive" in on
 
-    @cache
     def simulated(keep_alive: bool, compaction: bool) -> float:
-        bills = planned_costs(priced, keep_alive, compaction)
+        bills = simulation.bills(keep_alive, compaction)
         return sum(each.weight * bill.total for each, bill in zip(priced, bills, strict=True))
 
     changes = {}
     for name, (keep_alive, compaction) in SETTINGS.items():
-        setting = keep_alive or was_pinged, compaction and may_cut
+        # Where compaction was on, the records hold prompts that it has already cut.
+        setting = keep_alive or was_pinged, compaction and "compaction" not in on
         if setting == (was_pinged, False):
             changes[name] = 0.0
         elif priced:

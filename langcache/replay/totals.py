@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 from langcache.replay.baselines import fixed_cost, floor_cost, separate_heads
 from langcache.replay.traffic import Conversation
-from langcache.replay.worker import SETTINGS, PolicyCost, planned_cost
+from langcache.replay.worker import SETTINGS, PolicyCost, Simulation
 
 RUNS = {"langcache": (False, False)} | SETTINGS
+"""The runs of the planner, beginning with the defaults."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,8 +37,8 @@ def replay(
         short += fixed_cost(each, each.ttls[0])
         long += fixed_cost(each, each.ttls[-1])
         floor += floor_cost(each)
-    planned = {}
-    for name, (keep_alive, compaction) in RUNS.items():
-        planned[name] = planned_cost(conversations, keep_alive=keep_alive, compaction=compaction)
+    simulation, planned = Simulation(conversations), {}
+    for name, setting in RUNS.items():
+        planned[name] = simulation.cost(*setting)
         advance(1)
     return Totals(uncached, short, long, floor=floor, **planned)

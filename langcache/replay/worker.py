@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache, partial
 from heapq import heapify, heappop, heapreplace
 
 from msgspec.structs import replace
@@ -22,7 +23,7 @@ from langcache.planning.records import ENTRIES, Entry
 from langcache.planning.rules import Rules
 from langcache.planning.tables import TEXTS
 from langcache.planning.usage import Usage
-from langcache.replay.cuts import Cuts
+from langcache.replay.cuts import BAND, Cuts
 from langcache.replay.prompts import Prompts
 from langcache.replay.traffic import Conversation, Request
 from langcache.state.store import Store
@@ -63,23 +64,30 @@ class PolicyCost:
         return cls(*(sum(getattr(each, name) for each in parts) for name in cls.__slots__))
 
 
-def planned_cost(
-    conversations: Sequence[Conversation], *, keep_alive: bool, compaction: bool = False
-) -> PolicyCost:
-    """Price traffic on a worker that starts with nothing learned."""
-    return PolicyCost.sum(planned_costs(conversations, keep_alive, compaction))
+class Simulation:
+    """Prices some traffic under any setting, on a worker that starts with nothing learned."""
+
+    def __init__(self, conversations: Sequence[Conversation]) -> None:
+        self._may_cut = any(r.tokens >= BAND.early for each in conversations for r in each.requests)
+        self._bills = cache(partial(_bills, [each for each in conversations if each.requests]))
+
+    def bills(self, keep_alive: bool, compaction: bool = False) -> list[PolicyCost]:
+        """Price each conversation."""
+        return self._bills(keep_alive, compaction and self._may_cut)
+
+    def cost(self, keep_alive: bool, compaction: bool = False) -> PolicyCost:
+        """Price them all."""
+        return PolicyCost.sum(self.bills(keep_alive, compaction))
 
 
-def planned_costs(
+def _bills(
     conversations: Sequence[Conversation], keep_alive: bool, compaction: bool
 ) -> list[PolicyCost]:
-    """Price each conversation of that traffic."""
     clock, heads = _Clock(), dict[bytes, float]()
     store, settings = Store(clock), Settings(keep_alive=keep_alive, divide=False, reorder=False)
     replays = [
         _Replay(each, index.to_bytes(8), settings, store, heads, Cuts(each) if compaction else None)
         for index, each in enumerate(conversations)
-        if each.requests
     ]
     queue = [(each.start, index, each.run()) for index, each in enumerate(replays)]
     heapify(queue)

@@ -8,6 +8,7 @@ from click.testing import CliRunner
 
 from langcache import LangCache
 from langcache.cli.replay import replay
+from langcache.cli.report import report
 from langcache.ledger.log import CallLog
 from langcache.ledger.records import Call
 from langcache.replay import files
@@ -189,10 +190,10 @@ def questions(path, prompt, **options):
 @pytest.mark.parametrize("mode", ["optimize", "observe"])
 def test_a_log_with_a_shared_system_prompt_gives_the_reports_answers(run, tmp_path, mode):
     system = ("system", text(20_000))
-    log, report = questions(tmp_path / "log", lambda asked: [system, ("user", asked)], mode=mode)
+    log, seen = questions(tmp_path / "log", lambda asked: [system, ("user", asked)], mode=mode)
     found = totals(run(log, "--json"))
     assert [found["paid"], found["stock_5m"], found["langcache"]] == pytest.approx(
-        [report.input_cost_usd, report.forecast["stock"], report.forecast["optimize"]]
+        [seen.input_cost_usd, seen.forecast["stock"], seen.forecast["optimize"]]
     )
     assert 0.9 * found["langcache"] < found["floor"] <= found["langcache"] < found["uncached"] / 5
     repriced = totals(run(log, "--json", "--read-price", "0.05"))
@@ -203,10 +204,10 @@ def test_a_log_with_a_shared_system_prompt_gives_the_reports_answers(run, tmp_pa
 
 def test_a_log_of_overlaps_that_it_does_not_record_has_no_floor(run, tmp_path):
     document = text(20_000)
-    log, report = questions(tmp_path / "log", lambda asked: f"{document}\n\nQuestion: {asked}")
+    log, seen = questions(tmp_path / "log", lambda asked: f"{document}\n\nQuestion: {asked}")
     result = run(log, "--json")
     found = totals(result)
-    assert found["stock_5m"] == pytest.approx(report.forecast["stock"])
+    assert found["stock_5m"] == pytest.approx(seen.forecast["stock"])
     assert found["stock_5m"] > 4 * found["langcache"]
     assert found["floor"] is None and "overlap" in result.stderr
     assert totals(run(log, "--json", "--read-price", "0.1"))["langcache"] is None
@@ -228,4 +229,29 @@ def test_keep_alives_saving_is_what_turning_it_on_saves(run, tmp_path, thinking)
         found.append(totals(run(path.read_bytes(), "--json")))
     off, on = found
     assert off["keep_alive"] == pytest.approx(on["paid"], rel=0.01)
-    assert (off["pings"] == 0) == bool(thinking) == (on["keep_alive"] is not None)
+    assert (off["pings"] == 0) == bool(thinking)
+    assert thinking or on["keep_alive"] == pytest.approx(on["paid"])
+
+
+def test_a_long_trace_has_the_rows_for_compaction(run):
+    sizes = range(20_000, 200_000, 3000)
+    requests = [{"t": size / 100, "input": size, "shared": size - 3000} for size in sizes]
+    line = json.dumps({"model": MODEL, "static_tokens": 9000, "requests": requests}).encode()
+    found, output = totals(run(line, "--json")), run(line).stdout
+    assert found["compaction"] < found["floor"] < found["langcache"]
+    assert found["keep_alive_and_compaction"] < found["keep_alive"]
+    assert "langcache with compaction" in output and "task success is not measured" in output
+    assert "task success" not in run(LINE).stdout
+
+
+@pytest.mark.parametrize("mode", ["optimize", "observe"])
+def test_a_log_has_the_same_forecasts_as_its_report(run, tmp_path, mode):
+    fake, path = FakeProvider(keep_bodies=False), tmp_path / "log"
+    with LangCache(clock=fake.clock, log=path, mode=mode) as cache:
+        model = cache.wrap(fake.chat_model("anthropic:claude-sonnet-5-5"))
+        converse(model, 16, tokens=10_000, between=lambda: fake.clock.advance(400))
+    found = totals(run(path.read_bytes(), "--json"))
+    reported = totals(CliRunner().invoke(report, [str(path), "--json"]))["forecast"]
+    names = {"stock": "stock_5m", "optimize": "langcache"}
+    assert {name: found[names.get(name, name)] for name in reported} == pytest.approx(reported)
+    assert found["keep_alive"] < found["compaction"] < found["langcache"]

@@ -11,8 +11,11 @@ RATES = Rates(input=1.0, output=5.0, read=0.1, writes={300: 1.25})
 BAND = Band(early=20_000, trigger=40_000, keep=4_000)
 
 
-def cut(tokens, after=8_000, steps=(1_000,)):
-    return CutEstimate(tokens, after, head=3_000, summary=1_000, steps=steps)
+def cut(tokens, after=8_000, step=1_000):
+    """Of a prompt that has grown evenly since its head."""
+    return CutEstimate(
+        tokens, after, 3_000, 1_000, earlier=range(tokens % step + 3_000, tokens, step)
+    )
 
 
 def quote(tokens, warm=0, rates=RATES, priced=True):
@@ -20,10 +23,25 @@ def quote(tokens, warm=0, rates=RATES, priced=True):
 
 
 def test_thresholds_follow_the_window_unless_they_are_given():
-    assert policy.band_for(200_000, None, None, None) == (150_000, 150_000, 22_500)
+    assert policy.band_for(200_000, None, None, None) == Band(150_000, 150_000, 22_500)
     assert policy.band_for(None, None, None, None).trigger == 96_000
-    assert policy.band_for(200_000, 9_000, 5_000, 0) == (5_000, 9_000, 0)
+    assert policy.band_for(200_000, 9_000, 5_000, 0) == Band(5_000, 9_000, 0)
     assert policy.band_for(10_000, None, None, 40_000).trigger == 50_000
+
+
+def test_auto_keeps_20_000_tokens_unless_told_or_the_window_is_small():
+    assert policy.band_for(1_000_000, None, "auto", None) == Band(40_000, 750_000, 20_000, True)
+    assert policy.band_for(1_000_000, None, "auto", 5_000).keep == 5_000
+    assert policy.band_for(16_000, None, "auto", None) == Band(12_000, 12_000, 6_000, True)
+
+
+@pytest.mark.parametrize(("tokens", "pays"), [(45_000, False), (150_000, True)])
+@pytest.mark.parametrize(("cold", "step"), [(False, 500), (True, 2_000)])
+def test_with_auto_a_cut_must_also_pay_for_reading_again(tokens, pays, cold, step):
+    auto, estimate = policy.band_for(None, 10**6, "auto", None), cut(tokens, 24_000, step)
+    for band, expected in (auto, pays), (auto._replace(auto=False), True):
+        reason = policy.reason_to_compact_early(band, estimate, RATES, 300, cold=cold, tiers=[])
+        assert bool(reason) == expected
 
 
 def test_dense_text_since_the_last_count_is_not_taken_for_small():
@@ -42,7 +60,7 @@ def test_a_cut_that_frees_little_is_not_made():
         (cut(21_000), False, [], None),
         (cut(21_000), True, [], "the cache is cold anyway"),
         (cut(21_000), False, [21_200], "the prompt would cross into a dearer price tier"),
-        (cut(21_000, steps=[100]), False, [], "the saving in reads pays for it"),
+        (cut(21_000, step=100), False, [], "the saving in reads pays for it"),
     ],
 )
 def test_reasons_to_compact_early(estimate, cold, tiers, reason):
@@ -51,13 +69,13 @@ def test_reasons_to_compact_early(estimate, cold, tiers, reason):
 
 
 def test_the_last_call_before_a_compaction_writes_nothing():
-    assert policy.is_last_use(BAND, cut(39_500, steps=[1_000] * 8), RATES, 300)
-    assert not policy.is_last_use(BAND, cut(30_000, steps=[1_000] * 8), RATES, 300)
+    assert policy.is_last_use(BAND, cut(39_500), RATES, 300)
+    assert not policy.is_last_use(BAND, cut(30_000), RATES, 300)
 
 
 def test_a_warm_head_alone_leaves_the_history_cold():
-    assert policy.is_mostly_cold(quote(10_000, warm=6_000), head=6_000)
-    assert not policy.is_mostly_cold(quote(10_000, warm=9_000), head=6_000)
+    assert policy.is_mostly_cold(10_000, warm=6_000, head=6_000)
+    assert not policy.is_mostly_cold(10_000, warm=9_000, head=6_000)
 
 
 def test_a_failing_summary_is_tried_half_as_often_each_time():

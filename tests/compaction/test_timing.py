@@ -1,8 +1,12 @@
+from itertools import pairwise
+
 import pytest
+from langchain.agents import create_agent
 
 from langcache import Compaction, LangCache
 from langcache.planning.lifetime.lapse import Lapse, before_lapse
-from tests.compaction.helpers import GIST, chat, records, summaries, turns
+from langcache.testing import FakeProvider
+from tests.compaction.helpers import GIST, TASK, chat, lookup, records, summaries, turns, work
 
 BAND = Compaction(60_000, 1_500, early=8_000)
 
@@ -23,6 +27,38 @@ def test_a_warm_one_is_compacted_once_the_reads_pay_for_it(fake, cache, model):
 
     assert 12_000 < max(r.input_tokens for r in turns(fake)) < 30_000
     assert any("saving in reads" in (call.reason or "") for call in cache.report().calls)
+
+
+def run_agent(compact, steps):
+    """Run a tool loop that grows by 4,000 tokens a step, through the middleware."""
+    fake = FakeProvider()
+    work(fake, steps, calls=4)
+    middleware = LangCache(clock=fake.clock).middleware(compact=compact)
+    model = fake.chat_model("anthropic:claude-sonnet-5-5", max_tokens=2048)
+    state = create_agent(model, [lookup], middleware=[middleware]).invoke({"messages": TASK})
+    assert len(state["messages"]) == 5 * steps + 2 and not fake.refusals
+    return fake
+
+
+def test_auto_does_nothing_to_a_short_session():
+    plain, auto = run_agent(None, 15), run_agent(Compaction(early="auto"), 15)
+
+    assert [r.raw for r in auto.requests] == [r.raw for r in plain.requests]
+
+
+@pytest.mark.parametrize(("keep", "least"), [(None, 20_000), (5_000, 5_000), (40_000, 40_000)])
+def test_auto_keeps_20_000_tokens_unless_told(keep, least):
+    sizes = [r.input_tokens for r in turns(run_agent(Compaction(keep=keep, early="auto"), 42))]
+
+    after_cuts = [new for old, new in pairwise(sizes) if new < old]
+    assert after_cuts and all(least <= size < least + 5_000 for size in after_cuts)
+
+
+def test_a_long_session_costs_less_with_auto_and_the_default_waits_for_the_window():
+    default, auto = run_agent(Compaction(), 60), run_agent(Compaction(early="auto"), 60)
+
+    assert not summaries(default) and default.requests[-1].input_tokens > 240_000
+    assert auto.cost_usd < 0.85 * default.cost_usd
 
 
 def test_a_prompt_stays_out_of_a_dearer_tier(fake, cache):

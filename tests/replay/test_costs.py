@@ -10,7 +10,7 @@ import pytest
 from benchmarks.lifetime import SHAPES, best_timer, conversation, fixed, load, synthetic
 from langcache.replay import Conversation, Request, claude_rates, replay
 from langcache.replay.baselines import floor_cost
-from langcache.replay.worker import planned_cost
+from langcache.replay.worker import Simulation
 from tests.needs import shared
 
 TRACES = ["claude_code_weka", "claude_code_weka_subagents", "chat_mooncake"]
@@ -86,14 +86,14 @@ def test_the_floor_is_each_token_s_cheapest_path_and_no_policy_beats_it(seed):
 @pytest.mark.parametrize("spacing", [10, 1800])
 def test_no_shape_of_traffic_costs_more_than_stock(shape, spacing):
     traffic = synthetic(shape, 60, spacing, seed=7)
-    assert planned_cost(traffic, keep_alive=False).total <= 1.02 * fixed(traffic, 300)
+    assert Simulation(traffic).cost(keep_alive=False).total <= 1.02 * fixed(traffic, 300)
 
 
 @pytest.mark.parametrize("where", [0, 1, 9, 18])
 @pytest.mark.parametrize("pause", [400, 3000, 8000])
 def test_one_long_pause_does_not_change_a_short_run(where, pause):
     traffic = [conversation([pause if turn == where else 20 for turn in range(19)])]
-    assert planned_cost(traffic, keep_alive=False).total == pytest.approx(fixed(traffic, 300))
+    assert Simulation(traffic).cost(keep_alive=False).total == pytest.approx(fixed(traffic, 300))
 
 
 @pytest.mark.parametrize("name", TRACES)
