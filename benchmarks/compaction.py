@@ -136,11 +136,11 @@ def compare(options, name: str) -> list[object]:
     return [name, *(f"{each:,.0f}" for each in bills), f"{bills[1] / bills[-1]:.2f}"]
 
 
-def replay(conversation: dict, strategy: Strategy) -> FakeProvider:
+def replay(conversation: dict, compact: Compaction | None) -> FakeProvider:
     """Send each recorded request, with the recorded reply as the model's answer."""
     fake, history, rng = FakeProvider(latency=STEP_S, keep_bodies=False), [], random.Random(0)
     model = fake.chat_model(CLAUDE, max_tokens=32_000).bind_tools(conversation["tools"])
-    model = LangCache(clock=fake.clock).wrap(model, compact=Compaction(60_000, 15_000, strategy))
+    model = LangCache(clock=fake.clock).wrap(model, compact=compact)
     for message in convert_to_messages(conversation["messages"]):
         if isinstance(message, AIMessage):
             reply = Reply(str(message.text), message.tool_calls)
@@ -155,12 +155,15 @@ def replay(conversation: dict, strategy: Strategy) -> FakeProvider:
 def replays(path: str) -> list[list[object]]:
     with gzip.open(path) as lines:
         conversations = [json.loads(line) for line in lines]
+    settings = {"No compaction": None, 'early="auto"': Compaction(early="auto")}
+    settings |= {name: Compaction(60_000, 15_000, name) for name in get_args(Strategy)}
     rows = []
-    for strategy in get_args(Strategy):
-        sent = [r for each in conversations for r in replay(each, strategy).requests]
+    for name, compact in settings.items():
+        fakes = [replay(each, compact) for each in conversations]
+        sent, cost = [r for fake in fakes for r in fake.requests], sum(f.cost_usd for f in fakes)
         read = sum(r.read_tokens for r in sent) / sum(r.input_tokens for r in sent)
         refused, largest = sum(r.status != 200 for r in sent), max(r.input_tokens for r in sent)
-        rows.append([strategy, f"{len(sent):,}", refused, f"{read:.1%}", f"{largest:,}"])
+        rows.append([name, f"{len(sent):,}", refused, f"{read:.1%}", f"{largest:,}", f"{cost:.2f}"])
     return rows
 
 
@@ -174,7 +177,7 @@ def main() -> None:
     logging.getLogger("langcache").setLevel(logging.ERROR)
 
     if options.conversations:
-        header = ["Strategy", "Requests", "Refused", "Read from cache", "Largest prompt"]
+        header = ["Setting", "Requests", "Refused", "Read", "Largest prompt", "Whole bill, $"]
         return print_table(header, replays(options.conversations))
     header = [
         "Workload",
