@@ -15,6 +15,13 @@ if TYPE_CHECKING:
     from langcache.replay.files import Recording
     from langcache.replay.pricing import Priced
 
+ASSUMED_READ = 0.1
+"""The read price of most Claude models, as a share of the input price."""
+COMPACTION = (
+    'Compaction is early="auto", with its summaries\' output and an allowance for reading again.\n'
+    "The model sees a summary in place of older turns, and task success is not measured."
+)
+
 
 @click.command()
 @click.argument("files", metavar="FILE...", nargs=-1, required=True, type=FILE)
@@ -28,7 +35,7 @@ if TYPE_CHECKING:
 def replay(
     files: Sequence[Path], model: str | None, read_price: float | None, as_json: bool
 ) -> None:
-    """Simulate the input bill of call logs or timing traces, with and without keep-alive."""
+    """Simulate the input bill of call logs or timing traces, with keep-alive and compaction."""
     from langcache.replay import totals
     from langcache.replay.costs import costs_of
 
@@ -39,7 +46,7 @@ def replay(
     recording = _read(files)
     priced = _price(recording, model, read_price)
     requests = sum(len(each.requests) for each in priced.conversations)
-    with progress("Replaying", len(totals.SETTINGS)) as advance:
+    with progress("Replaying", len(totals.RUNS)) as advance:
         result = totals.replay(priced.conversations, advance)
     costs = costs_of(recording, result, repriced=bool(model) or priced.read_price is not None)
     (_print_json if as_json else _print_table)(costs, priced, requests)
@@ -62,16 +69,18 @@ def _read(files: Sequence[Path]) -> "Recording":
 
 
 def _price(recording: "Recording", model: str | None, read_price: float | None) -> "Priced":
+    from langcache.providers.named import unpriced
+    from langcache.providers.prices import Prices
     from langcache.replay.pricing import at_list_prices, at_read_price
 
     if read_price is not None:
         return at_read_price(recording.conversations, read_price)
-    try:
-        priced = at_list_prices(recording.conversations, time.time(), model)
-    except ValueError as error:
-        raise click.ClickException(str(error)) from None
-    if priced.read_price is not None:
+    priced = at_list_prices(recording.conversations, Prices(), time.time(), model)
+    if not priced.conversations:
+        if model:
+            raise click.ClickException(f"{unpriced(model)} Or set --read-price.")
         click.echo("No model here has a known price. Set --model or --read-price.", err=True)
+        return at_read_price(recording.conversations, ASSUMED_READ)
     for name, count in priced.left_out.most_common():
         click.echo(f"No price is known for {name!r}. Conversations left out: {count:,}.", err=True)
     return priced
@@ -107,6 +116,8 @@ def _print_table(costs: "Costs", priced: "Priced", requests: int) -> None:
     click.echo(f"Simulated input cost, {unit}:\n")
     labels = {name: name.replace("_", " ") for name in known} | {
         "keep_alive": "langcache with keep-alive",
+        "compaction": "langcache with compaction",
+        "keep_alive_and_compaction": "langcache with both",
         "append_only": "langcache with append_only",
     }
     if all(len(each.ttls) == 1 for each in priced.conversations):
@@ -126,3 +137,5 @@ def _print_table(costs: "Costs", priced: "Priced", requests: int) -> None:
         click.echo(f"Keep-alive would {verb} {money(abs(saving))} ({share:.1%}), with {pings}.")
     elif costs.pings == 0:
         click.echo("Keep-alive would send no pings.")
+    if known.get("compaction") not in (None, known.get("langcache")):
+        click.echo(COMPACTION)

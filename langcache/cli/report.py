@@ -4,7 +4,7 @@ import json
 import math
 import re
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -36,13 +36,21 @@ def parse_time(text: str) -> float:
     return found.replace(tzinfo=found.tzinfo or UTC).timestamp()
 
 
+def replayed(calls: "Sequence[Call]") -> Mapping[str, float | None]:
+    """Forecast keep-alive and compaction for a log's records, at list prices."""
+    from langcache.providers.prices import Prices
+    from langcache.replay.forecast import forecast
+
+    return forecast(calls, Prices())
+
+
 @click.command()
 @click.argument("logs", metavar="LOG...", nargs=-1, required=True, type=FILE)
 @click.option(
     "--by",
     metavar="KEY",
     multiple=True,
-    help="Group by a label, or by agent, mode, source, day, model, node or thread. Repeats.",
+    help="Group by a label, or by agent, mode, source, day, month, model, node or thread. Repeats.",
 )
 @click.option(
     "--since",
@@ -51,7 +59,12 @@ def parse_time(text: str) -> float:
     help="From this date, time (UTC) or age (90m, 12h, 7d).",
 )
 @click.option("--until", type=parse_time, metavar="TIME", help="Up to this one, which is left out.")
-@click.option("--csv", "as_csv", is_flag=True, help="Print a row of CSV for each group.")
+@click.option(
+    "--csv",
+    "as_csv",
+    is_flag=True,
+    help="Print a row of CSV for each group, by default each day and model.",
+)
 @click.option("--json", "as_json", is_flag=True, help="Print JSON instead of tables.")
 @click.option(
     "--html",
@@ -79,6 +92,8 @@ def report(
 
     if as_csv and (as_json or before):
         raise click.UsageError("--csv goes with neither --json nor --before.")
+    if as_csv and not by:  # as providers export their usage
+        by = "day", "model"
     _check_period(since, until)
     if html:
         _check_page(html, logs)
@@ -87,7 +102,8 @@ def report(
     size = sum(file.path.stat().st_size for file in (*files, *earlier_files, *again))
     with progress("Reading", size or None) as advance, explaining_bad_files():
         calls = _chosen(read_all(files, advance), thread, since, until)
-        summary = LogSummary(calls, list(dict.fromkeys(by)), detailed=as_json or bool(html))
+        keys, detailed = list(dict.fromkeys(by)), as_json or bool(html)
+        summary = LogSummary(calls, keys, detailed=detailed, replayer=replayed)
         _check_not_empty(summary, thread, in_period=(since, until) != (None, None))
         earlier = LogSummary(read_all(earlier_files, advance)) if before else None
         costliest = summary.costliest(SHOWN_CONVERSATIONS) if html else []

@@ -95,6 +95,14 @@ class Misses:
         """List the groups, costliest first."""
         return sorted(self._groups.items(), key=lambda item: item[1].weight(), reverse=True)
 
+    def costly(self) -> list[tuple[MissGroup, Losses]]:
+        """List the groups that lost enough to be shown, or an unknown sum, costliest first."""
+        return [
+            (group, losses)
+            for group, losses in self.ranked()
+            if (losses.lost_tokens if losses.lost_usd is None else round(losses.lost_usd, 4))
+        ]
+
     def by_cause(self) -> dict[Cause, Losses]:
         """Merge the groups that have the same cause."""
         causes: dict[Cause, Losses] = {}

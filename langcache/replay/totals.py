@@ -5,15 +5,10 @@ from dataclasses import dataclass
 
 from langcache.replay.baselines import fixed_cost, floor_cost, separate_heads
 from langcache.replay.traffic import Conversation
-from langcache.replay.worker import PolicyCost, planned_cost
+from langcache.replay.worker import SETTINGS, PolicyCost, Simulation
 
-SETTINGS = {
-    "langcache": (False, False),
-    "keep_alive": (True, False),
-    "compaction": (False, True),
-    "keep_alive_and_compaction": (True, True),
-}
-"""The runs of the planner, and whether each has keep-alive and compaction."""
+RUNS = {"langcache": (False, False)} | SETTINGS
+"""The runs of the planner, beginning with the defaults."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,15 +30,15 @@ def replay(
     conversations: Sequence[Conversation],
     advance: Callable[[int], object] = lambda runs: None,
 ) -> Totals:
-    """Simulate the traffic. `advance` is told how many more of `SETTINGS` are done."""
+    """Simulate the traffic. `advance` is told how many more of `RUNS` are done."""
     uncached = short = long = floor = 0.0
     for each in separate_heads(conversations):
         uncached += each.rates.input * sum(request.tokens for request in each.requests)
         short += fixed_cost(each, each.ttls[0])
         long += fixed_cost(each, each.ttls[-1])
         floor += floor_cost(each)
-    planned = {}
-    for name, (keep_alive, compaction) in SETTINGS.items():
-        planned[name] = planned_cost(conversations, keep_alive=keep_alive, compaction=compaction)
+    simulation, planned = Simulation(conversations), {}
+    for name, setting in RUNS.items():
+        planned[name] = simulation.cost(*setting)
         advance(1)
     return Totals(uncached, short, long, floor=floor, **planned)
