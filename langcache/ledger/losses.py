@@ -81,8 +81,8 @@ class Misses:
             self.add(call)
 
     def add(self, call: Call) -> None:
-        """Count a record's miss, if it has one."""
-        if not (miss := call.miss):
+        """Count a record's miss, if it has one. Those of a holdout are meant, and need no fix."""
+        if call.held_out or not (miss := call.miss):
             return
         # A change in the history moves to another message on each turn.
         place = "messages" if (miss.place or "").startswith("messages") else miss.place

@@ -219,6 +219,10 @@ class Report:
 
     __repr__ = __str__
 
+    def __getstate__(self) -> dict[str, object]:
+        """A pickle takes the replay's result, since the function that gives it may not pickle."""
+        return vars(self) | {"_factors": self._factors, "_replayer": None}
+
     @cached_property
     def _factors(self) -> Factors:
         try:

@@ -1,5 +1,6 @@
 """The report forecasts the settings that are off, and advises only those that would help."""
 
+import pickle
 import re
 
 import pytest
@@ -36,6 +37,11 @@ def test_the_replay_runs_once_and_only_when_it_is_wanted():
     assert (report.forecast["compaction"], report.forecast["keep_alive"]) == (0.01, None)
     assert "compaction*" in str(report) and len(runs) == 1
     assert report.where(mode="observe").forecast["compaction"] == 0.01
+
+
+def test_a_report_can_be_sent_to_another_process():
+    report = replayed([optimized()], 0.5)
+    assert pickle.loads(pickle.dumps(report)).forecast == report.forecast
 
 
 def test_a_fault_of_ours_in_the_replay_leaves_the_rest_of_the_report():
@@ -87,7 +93,8 @@ def test_settings_that_are_on_get_no_row_and_the_others_add_to_them():
 
 def test_what_a_holdout_forgoes_is_no_reason_for_a_setting():
     cheaper = {"optimize_input_cost_usd": 0.5, "append_only_input_cost_usd": 0.5}
-    assert replayed([optimized(), optimized(held_out=True, **cheaper)]).savings == []
+    held_out = optimized(held_out=True, miss=observed().miss, **cheaper)
+    assert replayed([optimized(), held_out]).savings == []
 
 
 @pytest.mark.parametrize(

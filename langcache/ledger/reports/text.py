@@ -66,11 +66,13 @@ def tables(summary: LogSummary) -> dict[tuple[str, ...], list[Row]]:
     """Make the rows for the keys that were asked for, or else for each that tells calls apart."""
     if summary.by:
         return {tuple(summary.by): _rows(summary, summary.by, SHOWN_ASKED_ROWS)}
-    found = {(key,): _rows(summary, [key], SHOWN_ROWS) for key in ("mode", "agent", "node")}
-    return {
-        ("model",): model_rows(summary.report),
-        **{keys: rows for keys, rows in found.items() if rows[1:]},
-    }
+    found: dict[tuple[str, ...], list[Row]] = {("model",): model_rows(summary.report)}
+    for key in "mode", "agent", "node":
+        rows = _rows(summary, [key], SHOWN_ROWS)
+        shown = [[row[1:] for row in each] for each in found.values()]
+        if rows[1:] and [row[1:] for row in rows] not in shown:
+            found[key,] = rows
+    return found
 
 
 def _rows(summary: LogSummary, keys: Sequence[str], shown: int) -> list[Row]:
