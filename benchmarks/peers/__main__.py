@@ -1,163 +1,101 @@
-"""Simulated input bills of langcache beside stock LangChain, pydantic-ai and LiteLLM."""
+"""Simulated input bills of recorded applications on pydantic-ai and LiteLLM, beside langcache's.
+
+python -m benchmarks.peers FOLDER... --python PYTHON [--app react]
+"""
 
 import contextlib
-import logging
-import random
-from functools import partial
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from statistics import geometric_mean
 from typing import NamedTuple
 
-import click
-
-from benchmarks.peers import runs, settings
-from benchmarks.peers.contenders import Peer, ours, stock
-from benchmarks.peers.settings import LITELLM, ONE_STEP, PYDANTIC_AI, THREE_STEPS
+from benchmarks import apps, recordings
+from benchmarks.peers import settings
+from benchmarks.peers.process import PYTHON_HELP, Peer
+from benchmarks.peers.replays import Recording
+from benchmarks.peers.settings import AUTOMATIC, MARKERS, PYDANTIC_AI, Markers
 from benchmarks.traffic import print_table
-from benchmarks.workloads import HEALTHY, LEAKING
-
-OUTAGES = {3: [20], 120: [20], 420: [20, 60]}  # seconds down: the turns after which to compare
-Peers = dict[str, Peer]
 
 
 class Bills(NamedTuple):
-    stock: float
-    ours: float
-    peers: dict[str, dict[str, float]]
+    """What one application costs on one peer, in dollars. Each is at most the one before."""
 
-    def cheapest(self, *names: str) -> float:
-        return min(bill for name in names or self.peers for bill in self.peers[name].values())
-
-    def cell(self, peer: str) -> str:
-        if not (tried := self.peers[peer]):
-            return "none"
-        best = min(tried, key=lambda setting: round(tried[setting]))
-        return f"{thousands(tried[best])}, {best}"
+    automatic: float
+    best: float
+    by_node: float
+    rewritten: float
 
 
-def thousands(units: float) -> str:
-    return f"{units / 1000:,.1f}"
+def cheapest(tried: dict[Markers, Counter], nodes: set) -> Markers:
+    """The markers that cost these nodes least. A tie goes to the earlier, which has fewer."""
+    return min(tried, key=lambda markers: round(sum(tried[markers][node] for node in nodes), 9))
 
 
-def steps_of(name: str, seed: int):
-    return (HEALTHY | LEAKING)[name](random.Random(f"{seed}{name}"))
+def peer_bills(name: str, peer: Peer, recording: Recording, tried: dict, rewrite: bool) -> Bills:
+    nodes, runs = recording.nodes, []
+
+    def run(chosen: dict) -> float:
+        """The least bill so far, after a run with these settings for the nodes."""
+        if all(chosen != earlier for earlier, _ in runs):
+            runs.append((chosen, recording.bills_through(peer, chosen)))
+        return min(bills.total() for _, bills in runs)
+
+    def run_best_of_each_node() -> float:
+        return run({node: min(runs, key=lambda each: each[1][node])[0][node] for node in nodes})
+
+    automatic = run(dict.fromkeys(nodes, AUTOMATIC))
+    best = run(dict.fromkeys(nodes, cheapest(tried, nodes).setting(name)))
+    run({node: cheapest(tried, {node}).setting(name) for node in nodes})
+    by_node = run_best_of_each_node()
+    for setting in settings.REWRITTEN if rewrite and name == PYDANTIC_AI else ():
+        run(dict.fromkeys(nodes, setting))
+    return Bills(automatic, best, by_node, run_best_of_each_node())
 
 
-def prefix_bills(peers: Peers, name: str, seed: int) -> Bills:
-    def bill(contender) -> float:
-        return runs.bill(contender, steps_of(name, seed))
-
-    tried = {
-        peer: {label: bill(peers[peer].contender(each)) for label, each in options.items()}
-        for peer, options in settings.CACHING.items()
+def compare(peers: dict[str, Peer], app: Path) -> tuple[dict[str, float], Markers]:
+    """Stock's bill divided by each contender's, and the best markers for the whole application."""
+    stock, defaults, append_only = (
+        apps.run(app, apps.CLAUDE, who).totals.usd for who in ("stock", "langcache", "append_only")
+    )
+    recording, rewrite = Recording(recordings.load(app)), recordings.name(app) in settings.CHANGING
+    tried = {markers: recording.bills_with(markers) for markers in MARKERS}
+    with ThreadPoolExecutor() as threads:
+        found = threads.map(lambda peer: peer_bills(*peer, recording, tried, rewrite), peers.items())
+    theirs = dict(zip(peers, found, strict=True))
+    bills = {
+        "Defaults": defaults,
+        "`append_only`": append_only,
+        **{f"{name}, turned on": each.automatic for name, each in theirs.items()},
+        **{f"{name}, best setting": each.best for name, each in theirs.items()},
+        "Either, best for each node": min(each.by_node for each in theirs.values()),
+        "Either, and rewritten": min(each.rewritten for each in theirs.values()),
     }
-    return Bills(bill(stock), bill(ours), tried)
+    return {name: stock / bill for name, bill in bills.items()}, cheapest(tried, recording.nodes)
 
 
-def compaction_bills(peers: Peers, seed: int) -> dict[str, Bills]:
-    """Also prints the prompts' sizes, which show whether like is compared with like."""
-    bills, rows = {}, []
-    for name, shortening in settings.SHORTENING.items():
-        run = runs.LongRun(shortening, seed)
-
-        def bill(contender: str, fake, name=name) -> float:
-            sizes = [request.input_tokens for request in fake.requests]
-            figures = max(sizes), sum(sizes) / len(sizes), fake.input_units
-            rows.append([name, contender, len(sizes), *map(thousands, figures)])
-            return fake.input_units
-
-        own = bill("stock", run.stock()), bill("langcache", run.ours())
-        tried = {
-            peer: {
-                label: bill(f"{peer}, {label}", run.peer(peers[peer], each))
-                for label, each in options.items()
-            }
-            for peer, options in shortening.tools.items()
-        }
-        bills[name] = Bills(*own, tried)
-    print_table(["Workload", "Contender", "Requests", "Largest prompt", "Mean", "Bill"], rows)
-    return bills
-
-
-def print_means(bills: dict[str, Bills]) -> None:
-    rows = []
-    for counted, left_out in (ONE_STEP, THREE_STEPS), (THREE_STEPS, ONE_STEP):
-        nine = [each for name, each in bills.items() if name not in (*HEALTHY, left_out)]
-        means = (
-            geometric_mean(each.ours / each.stock for each in nine),
-            geometric_mean(each.ours / each.cheapest(PYDANTIC_AI) for each in nine),
-            geometric_mean(e.ours / e.cheapest(LITELLM) for e in nine if e.peers[LITELLM]),
-            geometric_mean(each.ours / each.cheapest() for each in nine),
-        )
-        rows.append([counted, *(f"{mean:.3f}" for mean in means)])
-    against = "stock", PYDANTIC_AI, f"{LITELLM} (eight)", "best peer"
-    print_table(["Geometric mean of nine, with", *(f"Ours ÷ {name}" for name in against)], rows)
-
-
-def compare_bills(peers: Peers, seed: int) -> None:
-    bills = compaction_bills(peers, seed)
-    bills |= {name: prefix_bills(peers, name, seed) for name in LEAKING | HEALTHY}
-    rows = [
-        [
-            name,
-            thousands(each.stock),
-            *map(each.cell, peers),
-            thousands(each.ours),
-            f"{each.ours / each.cheapest():.3f}",
-        ]
-        for name, each in bills.items()
-    ]
-    print_table(["Workload", "Stock", *peers, "langcache", "Ours ÷ best peer"], rows)
-    print_means(bills)
-
-    rows = []
-    for name, (change, setting) in settings.REMEDIES.items():
-        steps = runs.rewritten(name, steps_of(name, seed))
-        bill = runs.bill(peers[PYDANTIC_AI].contender(setting), steps)
-        appending = runs.bill(partial(ours, append_only=True), steps_of(name, seed))
-        ratios = (f"{each / bill:.3f}" for each in (bills[name].ours, appending))
-        rows.append([name, change, thousands(bill), *ratios])
-    header = ["Workload", "Change to the application", PYDANTIC_AI]
-    print_table([*header, "Ours ÷ that", "`append_only` ÷ that"], rows)
-
-
-def compare_fallback(peers: Peers, seed: int) -> None:
-    staying = partial(ours, max_stay=86_400)
-    contenders = {"stock": stock, "langcache": ours, "langcache, `max_stay` of a day": staying} | {
-        f"{peer}, {label}": peers[peer].contender(setting)
-        for peer, options in settings.FALLBACK.items()
-        for label, setting in options.items()
-    }
-    rows = []
-    for name, contender in contenders.items():
-        calm, extras = runs.outage_bills(contender, seed, max(map(max, OUTAGES.values())), 0), []
-        for down, lengths in OUTAGES.items():
-            bills = runs.outage_bills(contender, seed, max(lengths), down)
-            extras += [bills[turns - 1] - calm[turns - 1] for turns in lengths]
-        rows.append([name, runs.failed_requests(contender, seed), *map(thousands, extras)])
-    outages = (f"{down} s down, {turns} turns" for down in OUTAGES for turns in OUTAGES[down])
-    print_table(["Contender", "Failed requests", *outages], rows)
-
-
-@click.command(help=__doc__)
-@click.option(
-    "--python",
-    required=True,
-    type=click.Path(exists=True, dir_okay=False),
-    help="The interpreter of an environment that has benchmarks/peers/requirements.txt.",
-)
-@click.option("--only", type=click.Choice(["bills", "fallback"]))
-@click.option("--seed", default=0, show_default=True)
-def main(python, only, seed):
-    logging.getLogger("langcache").setLevel(logging.CRITICAL)
+def main() -> None:
+    arguments = apps.parser(__doc__)
+    arguments.add_argument("--python", required=True, type=Path, help=PYTHON_HELP)
+    arguments.set_defaults(model=["claude"], workers=[1])
+    options, found, specs = apps.parse(arguments)
+    if specs != [apps.CLAUDE] or options.workers != [1]:
+        arguments.error("The peers are compared on Claude, with one worker.")
+    if not options.python.is_file():
+        arguments.error(f"There is no interpreter at {options.python}.")
     with contextlib.ExitStack() as stack:
         peers = {
-            name: stack.enter_context(Peer.running(python, module))
+            name: stack.enter_context(Peer.running(options.python, module))
             for name, module in settings.MODULES.items()
         }
-        if only != "fallback":
-            compare_bills(peers, seed)
-        if only != "bills":
-            compare_fallback(peers, seed)
+        ratios, markers = zip(*(compare(peers, app) for app in found), strict=True)
+    rows = [
+        [recordings.name(app), *(f"{ratio:.3f}" for ratio in row.values()), best]
+        for app, row, best in zip(found, ratios, markers, strict=True)
+    ]
+    means = [f"{geometric_mean(row[name] for row in ratios):.3f}" for name in ratios[0]]
+    header = ["Stock ÷ each", *ratios[0], "Best fixed markers"]
+    print_table(header, [*rows, ["Geometric mean", *means, ""]])
 
 
 if __name__ == "__main__":

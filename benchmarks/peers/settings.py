@@ -1,113 +1,80 @@
-"""The settings that are tried for each peer.
+"""The settings that are tried for each peer, from its installed source and documentation."""
 
-They come from the peers' installed source and documentation. A one-hour TTL is not tried, since it
-costs more to write and no conversation here pauses for five minutes. LiteLLM leaves summaries to
-Anthropic's servers, which the fake provider does not simulate, so it has no setting for them.
-"""
-
+from itertools import product
 from typing import NamedTuple
-
-from benchmarks import compaction
 
 PYDANTIC_AI, LITELLM = "pydantic-ai", "LiteLLM"
 MODULES = {PYDANTIC_AI: "with_pydantic_ai", LITELLM: "with_litellm"}
-NO_CACHING = "no caching"
-SYSTEM, PREFIX_ONLY = {"role": "system"}, {"messages": False}
-
-CACHING = {
-    PYDANTIC_AI: {
-        NO_CACHING: {"cache": False},
-        "`cache=True`": {"cache": True},
-        "`messages=False`": {"cache": PREFIX_ONLY},
-        "`CachePoint`": {"cache": PREFIX_ONLY, "cache_point": "before the last message"},
-    },
-    LITELLM: {
-        NO_CACHING: {},
-        "automatic": {"automatic": True},
-        "system": {"points": [SYSTEM]},
-        "system and -2": {"points": [SYSTEM, {"index": -2}]},
-    },
-}
-
-# Not settings: each needs the application changed. All are run on pydantic-ai.
-REMEDIES = {
-    "document template": (
-        "Two strings, with a `CachePoint` between them",
-        {"cache": False, "cache_point": "before the last line"},
-    ),
-    "timestamp": (
-        'The time as an instruction of its own, with `on_change="append"`',
-        {"cache": True, "changing_line": "append"},
-    ),
-    "shuffled tools": ("Tools sorted", {"cache": True}),
-    "fan-out": ("One call first, and then the rest", {"cache": PREFIX_ONLY}),
-}
 
 
-class Shortening(NamedTuple):
-    """A compaction workload, with each peer's tools for it."""
+class Markers(NamedTuple):
+    """The TTL of the marker on each part of a prompt, in order. Both peers can place any."""
 
-    workload: str
-    keep: int
-    tools: dict[str, dict[str, dict]]
+    tools: str | None = None
+    system: str | None = None
+    previous: str | None = None  # the message before the last
+    last: str | None = None
 
+    def __str__(self) -> str:
+        marked = (f"{part} {ttl}" for part, ttl in self._asdict().items() if ttl)
+        return ", ".join(marked) or "no caching"
 
-def _shortening(workload: str, pydantic_ai: dict, litellm: str = "", keep: int = 0) -> Shortening:
-    keep = keep or compaction.WORKLOADS[workload][2][1]
-    theirs = {
-        f"`{name}`": {"cache": True, "compaction": [name, options(keep)]}
-        for name, options in pydantic_ai.items()
-    }
-    other = {f"`{litellm}`": {"automatic": True, "compaction": [litellm, keep]}} if litellm else {}
-    return Shortening(workload, keep, {PYDANTIC_AI: theirs, LITELLM: other})
-
-
-STEP_TOKENS = 2_000
-ONE_STEP, THREE_STEPS = "summarization, keep 2k", "summarization, keep 6k"
-_SUMMARIZING = {
-    "SummarizingCompaction": lambda keep: {"keep_tokens": keep, "model_settings": {"cache": False}}
-}
-SHORTENING = {
-    THREE_STEPS: _shortening("summarization", _SUMMARIZING),
-    # InContextCompaction keeps the newest step and cannot keep more.
-    ONE_STEP: _shortening(
-        "summarization", {"InContextCompaction": lambda _: {}, **_SUMMARIZING}, keep=STEP_TOKENS
-    ),
-    "clearing": _shortening(
-        "clearing",
-        {"ClearToolResults": lambda keep: {"keep_pairs": keep // STEP_TOKENS}},
-        "compress",
-    ),
-    "sliding window": _shortening(
-        "sliding window",
-        {
-            "SlidingWindowCompaction": lambda keep: {
-                "keep_tokens": keep,
-                "preserve_first_user_message": False,
+    def setting(self, peer: str) -> dict:
+        if peer == PYDANTIC_AI:
+            return {
+                "anthropic_cache_tool_definitions": self.tools or False,
+                "anthropic_cache_instructions": self.system or False,
+                "cache_point": self.previous,
+                "anthropic_cache": self.last or False,
             }
-        },
-        "trim_messages",
-    ),
-}
+        places = (
+            {"location": "tool_config"},
+            {"location": "message", "role": "system"},
+            {"location": "message", "index": -2},
+            {"location": "message", "index": -1},
+        )
+        points = [
+            {**place, "control": {"type": "ephemeral", "ttl": ttl}}
+            for place, ttl in zip(places, self, strict=True)
+            if ttl
+        ]
+        return {"cache_control_injection_points": points}
 
 
-def _router(**options) -> dict:
-    return {"automatic": True, "router": options}
+def _is_allowed(markers: Markers) -> bool:
+    """Anthropic refuses an hour after five minutes."""
+    ttls = [ttl for ttl in markers if ttl]
+    return ttls == sorted(ttls, key=["1h", "5m"].index) and not (markers.previous and markers.last)
+
+
+MARKERS = list(filter(_is_allowed, map(Markers._make, product([None, "5m", "1h"], repeat=4))))
+AUTOMATIC = {"cache": "5m"}
+"""Caching simply turned on: `cache=True`, or LiteLLM's `enable_anthropic_prompt_caching`."""
+
+# These are no settings: the application is rewritten, and the model reads another prompt. The lines
+# that change become instructions of their own, and tools that come and go are deferred.
+CHANGING = ("bigtool", "home_agent", "rag_research", "react_agent")
+REWRITTEN = [
+    {"on_change": "append", **AUTOMATIC},
+    {"on_change": "append", **Markers("1h", "1h", last="5m").setting(PYDANTIC_AI)},
+    {"on_change": "rewrite", **Markers("5m", "5m").setting(PYDANTIC_AI)},
+]
+
+
+def _retrying(**options) -> dict:
+    return {"num_retries": 4, "allowed_fails": 4, **options}
 
 
 FALLBACK = {
     PYDANTIC_AI: {
-        "`FallbackModel`": {"cache": True},
-        "`ModelFallback`, 5 attempts": {"cache": True, "retry": {"max_attempts": 5}},
+        "`ModelFallback`": {"attempts": 1, "sticky": False},
+        "`sticky=True`": {"attempts": 1, "sticky": True},
+        "`sticky=True`, 5 attempts": {"attempts": 5, "sticky": True},
     },
     LITELLM: {
-        "no retries": _router(num_retries=0),
-        "4 retries": _router(num_retries=4, allowed_fails=4),
-        "no retries, 30 min cooldown": _router(num_retries=0, allowed_fails=0, cooldown_time=1800),
-        "4 retries, 30 min cooldown": _router(num_retries=4, allowed_fails=4, cooldown_time=1800),
-        "4 retries, 1 day cooldown": _router(num_retries=4, allowed_fails=4, cooldown_time=86400),
-        "4 retries, cache pin": _router(
-            num_retries=4, allowed_fails=4, optional_pre_call_checks=["prompt_caching"]
-        ),
+        "4 retries": _retrying(),
+        "4 retries, 30 min cooldown": _retrying(cooldown_time=1800),
+        "4 retries, 1 day cooldown": _retrying(cooldown_time=86_400),
+        "4 retries, cache pin": _retrying(optional_pre_call_checks=["prompt_caching"]),
     },
 }

@@ -55,14 +55,13 @@ async def serve(module: str) -> None:
     for line in iter(sys.stdin.readline, ""):
         command, now, arguments = json.loads(line)
         clock.set(now)
-        if command == "start":
+        if command == "replay":
+            await peer.replay(**arguments)
+        elif command == "start":
             random.seed(0)  # the jitter of retries
-            client = peer.Client(sleep=clock.sleep, **arguments)
-        elif command == "converse":
-            await client.converse(**arguments)
+            chats = peer.Chats(sleep=clock.sleep, **arguments)
         else:
-            tools = arguments["tools"]
-            await asyncio.gather(*(client.send(each, tools) for each in arguments["prompts"]))
+            await asyncio.gather(*(chats.turn(*each) for each in arguments["questions"]))
         tell(done=True)
 
 
