@@ -28,7 +28,7 @@ class Options:
     select: Selector | None = None
     classify: Classifier | None = None
     max_wait: float | None = None
-    max_stay: float = Limits().max_stay
+    max_stay: float | None = None
     max_retries: int | None = None
     usd_per_second: float = Limits().usd_per_second
     stall_timeout: float | None = None
@@ -58,7 +58,8 @@ class Options:
         if type(self.limits.max_retries) is not int or self.limits.max_retries < 0:
             raise ValueError(f"max_retries must be an int, 0 or more, not {self.max_retries!r}.")
         stall_s = STALL_TIMEOUT_S if self.stall_timeout is None else self.stall_timeout
-        for name, value in ("max_wait", self.limits.max_wait), ("max_stay", self.max_stay):
+        stay_s = math.inf if self.max_stay is None else self.max_stay
+        for name, value in ("max_wait", self.limits.max_wait), ("max_stay", stay_s):
             if type(value) not in (int, float) or not value >= 0:
                 raise ValueError(f"{name} must be a number of seconds, 0 or more, not {value!r}.")
         for name, value in (

@@ -82,6 +82,34 @@ def test_a_conversation_stays_where_it_is_warm_until_max_stay(fake, cache, pair,
     assert (returned.switched_from, returned.reason) == (VERTEX, "returned: max_stay has passed")
 
 
+@pytest.mark.parametrize(
+    ("primary", "backup", "returns"),
+    [
+        ("anthropic:claude-sonnet-5-5", "vertex:claude-sonnet-5-5", False),
+        ("anthropic:claude-sonnet-5-5", "openrouter:anthropic/claude-sonnet-5.5", False),
+        ("anthropic:claude-haiku-4-5-20251001", "vertex:claude-haiku-4-5@20251001", False),
+        (
+            "anthropic:claude-haiku-4-5-20251001",
+            "bedrock_converse:global.anthropic.claude-haiku-4-5-20251001-v1:0",
+            False,
+        ),
+        ("anthropic:claude-sonnet-5-5", "bedrock_converse:us.anthropic.claude-sonnet-5-5", True),
+        ("anthropic:claude-sonnet-5-5", "vertex:claude-sonnet-5", True),
+        ("anthropic:claude-sonnet-5-5", "vertex:claude-haiku-4-5", True),
+        ("anthropic:claude-unpriced", "vertex:claude-unpriced", True),
+    ],
+)
+def test_unless_max_stay_is_set_only_the_same_model_at_no_higher_price_is_kept(
+    fake, cache, primary, backup, returns
+):
+    model = cache.fallback(fake.chat_model(primary), fake.chat_model(backup), max_stay=None)
+    chat = Chat(fake, model, tokens=20_000)
+    chat.turn()
+    fake.fail(Fault(529), seconds=420, provider="anthropic")
+    at_home = [chat.turn(after=250)[-1] == "anthropic" for _ in range(11)]
+    assert at_home == [False] * 8 + [returns] * 3
+
+
 def test_it_returns_while_the_old_entry_is_alive(fake, pair):
     chat = on_backup(fake, pair(), outage=100)
     assert chat.turn() == ["anthropic"]

@@ -1,5 +1,7 @@
 """Decides which route takes a call, from what is healthy, warm and able to take it."""
 
+import math
+import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -16,13 +18,17 @@ STALE_GROWTH = 1.25
 """A cold route is quoted again once the prompt has grown so much, since prices have tiers."""
 WARM_PROBE_S = 2.0
 """However many conversations are warm on a failing route, they try it only this often."""
+LONGEST_STAY_S = 1800.0
+"""Stands for an unset `max_stay`, where the backup is another model or may cost more."""
+_HOSTING = re.compile(r"^[^:]*:(.*/)?([a-z-]+\.)*|(-v\d+:\d+)?(#\d+)?$")
+"""What a route's name adds to its model's: a provider, path, region, Bedrock version or number."""
 
 
 class Limits(NamedTuple):
     """The options of a fallback that decisions depend on."""
 
     max_wait: float = 10.0
-    max_stay: float = 1800.0
+    max_stay: float | None = None
     max_retries: int = 6
     usd_per_second: float = 0.01
 
@@ -99,8 +105,9 @@ def choose(situation: Situation, routes: Sequence[RouteCandidate]) -> RouteChoic
     if current and current in usable and current is not best:
         if situation.rewritten:
             return RouteChoice(best.name, "returned: the history was compacted")
+        limit = _longest_stay(situation.limits, current, best)
         # A summary reads the old history once more, and the return is free right after it.
-        overstayed = situation.stayed_s >= situation.limits.max_stay and not situation.for_summary
+        overstayed = situation.stayed_s >= limit and not situation.for_summary
         return switching.stay_or_return(
             best.name, current.name, prospects, situation.pace, overstayed
         )
@@ -110,6 +117,16 @@ def choose(situation: Situation, routes: Sequence[RouteCandidate]) -> RouteChoic
     why = f"does not take {left.lacks}" if left.lacks else "is unavailable"
     why = why if fits(situation, left) else "has too small a context window"
     return RouteChoice(best.name, f"{left.name} {why}")
+
+
+def _longest_stay(limits: Limits, here: RouteCandidate, home: RouteCandidate) -> float:
+    """A forced return from the same model, at no higher a price, would only add a cold miss."""
+    if limits.max_stay is not None:
+        return limits.max_stay
+    models = {re.sub("[.@]", "-", _HOSTING.sub("", route.name)) for route in (here, home)}
+    prices = [r.prospect.rates.input for r in (here, home) if r.prospect and r.prospect.priced]
+    no_worse = len(models) == 1 and len(prices) == 2 and prices[0] <= prices[1]
+    return math.inf if no_worse else LONGEST_STAY_S
 
 
 def _able_and_usable(
