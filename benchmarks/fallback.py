@@ -1,9 +1,16 @@
-"""Fallback beside LangChain's own, against the fake provider. Every figure is simulated."""
+"""Fallback beside LangChain's, pydantic-ai's and LiteLLM's. Every figure is simulated."""
 
 import asyncio
+import contextlib
 import logging
+import math
 import random
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import accumulate
+from pathlib import Path
 
 import click
 from langchain.agents import create_agent
@@ -11,11 +18,14 @@ from langchain.agents.middleware import ModelFallbackMiddleware
 from langchain_anthropic.middleware import AnthropicPromptCachingMiddleware
 from langchain_core.messages import AIMessage, HumanMessage, SystemMessage
 
+from benchmarks.peers import settings
+from benchmarks.peers.process import PYTHON_HELP, Peer
 from benchmarks.traffic import print_table, prose, question
 from langcache import LangCache
-from langcache.testing import FakeProvider, Fault
+from langcache.testing import FakeProvider, Fault, Reply, VirtualClock
 
 PRIMARY, BACKUP = "anthropic:claude-sonnet-5-5", "vertex:claude-sonnet-5-5"
+REGIONAL = "bedrock_converse:us.anthropic.claude-sonnet-5-5"
 OTHERS = ("openai:gpt-5.6-sol", "google_genai:gemini-3.5-flash", "deepseek:deepseek-v4-flash")
 FAULTS = (
     *(Fault(status) for status in (500, 503, 529, 401)),
@@ -30,50 +40,90 @@ FAULTS = (
         for ending in ("close", "drop", "error", "stall")
     ),
 )
+OUTAGES = {3: [20], 120: [20], 420: [20, 60]}  # seconds down: the turns after which to compare
+Ask = Callable[[dict[int, str]], None]
+"""Puts a question to each of these conversations, all at once."""
 
 
-def agent_for(side, fake, system):
-    primary, backup = fake.chat_model(PRIMARY), fake.chat_model(BACKUP)
-    if side == "langcache":
-        model = LangCache(clock=fake.clock).fallback(primary, backup)
-        return create_agent(model, system_prompt=system)
-    # This order lets the stock middleware mark the backup's requests too.
-    middleware = [ModelFallbackMiddleware(backup), AnthropicPromptCachingMiddleware()]
-    return create_agent(primary, system_prompt=system, middleware=middleware)
+@contextlib.contextmanager
+def agent(fakes, system, *, stock=False, backup=BACKUP, **options) -> Iterator[Ask]:
+    """Like every contender, it takes the primary's provider and the backup's."""
+    models = [fake.chat_model(spec) for fake, spec in zip(fakes, (PRIMARY, backup), strict=True)]
+    if stock:  # this order lets the stock middleware mark the backup's requests too
+        middleware = [ModelFallbackMiddleware(models[1]), AnthropicPromptCachingMiddleware()]
+        graph = create_agent(models[0], system_prompt=system, middleware=middleware)
+    else:
+        model = LangCache(clock=fakes[0].clock).fallback(*models, **options)
+        graph = create_agent(model, system_prompt=system)
+    histories = defaultdict(list)
+
+    async def ask(questions):
+        states = await graph.abatch(
+            [{"messages": [*histories[n], q]} for n, q in questions.items()]
+        )
+        histories.update(zip(questions, (state["messages"] for state in states), strict=True))
+
+    with asyncio.Runner() as runner:
+        yield lambda questions: runner.run(ask(questions))
 
 
-def primary_down(side, conversations, at_once, seed):
-    """Returns the turns answered and the requests that failed."""
-    fake, rng = FakeProvider(latency=0.2, keep_bodies=False), random.Random(seed)
-    agent = agent_for(side, fake, prose(rng, 2000))
-    fake.fail(Fault(529), provider="anthropic")
-
-    async def converse(slots, questions):
-        messages = []
-        async with slots:
-            for asked in questions:
-                messages = (await agent.ainvoke({"messages": [*messages, asked]}))["messages"]
-        return len(messages) // 2
-
-    async def run():
-        slots = asyncio.Semaphore(at_once)
-        scripts = [[question(rng) for _ in range(3)] for _ in range(conversations)]
-        return sum(await asyncio.gather(*(converse(slots, script) for script in scripts)))
-
-    return asyncio.run(run()), sum(request.status != 200 for request in fake.requests)
+@contextlib.contextmanager
+def on_peer(peer, setting, fakes, system) -> Iterator[Ask]:
+    clock, model = fakes[0].clock, PRIMARY.partition(":")[2]
+    with fakes[0].serve() as primary, fakes[1].serve() as backup:
+        peer.ask(
+            "start", clock, model=model, urls=[primary, backup], system=system, setting=setting
+        )
+        yield lambda questions: peer.ask("turns", clock, questions=list(questions.items()))
 
 
-def long_conversation(side, tokens, turns, outage_s, seed):
-    """Its input cost, with turns a minute apart and an outage that begins with the fifth."""
-    fake, rng = FakeProvider(keep_bodies=False), random.Random(seed)
-    agent, messages = agent_for(side, fake, prose(rng, tokens)), []
-    began = fake.clock.now()
-    for turn in range(turns):
-        fake.clock.set(began + 60 * turn)
-        if turn == 4 and outage_s:
-            fake.fail(Fault(529), seconds=outage_s, provider="anthropic")
-        messages = agent.invoke({"messages": [*messages, question(rng)]})["messages"]
-    return fake.input_units
+def _providers() -> list[FakeProvider]:
+    clock = VirtualClock()
+    fakes = [FakeProvider(clock, keep_bodies=False) for _ in range(2)]
+    for fake in fakes:
+        fake.respond = lambda _: Reply("That is in the contract.", skips_thinking=True)
+    return fakes
+
+
+def failed_requests(contender, conversations, at_once, seed) -> int:
+    """With the primary down throughout conversations of three turns, which are all answered."""
+    (primary, backup), rng = (fakes := _providers()), random.Random(seed)
+    primary.fail(Fault(529))
+    with contender(fakes, prose(rng, 2000)) as ask:
+        for first in range(0, conversations, at_once):
+            for _ in range(3):
+                ask({n: question(rng) for n in range(conversations)[first : first + at_once]})
+                primary.clock.advance(0.2)
+    assert len(backup.requests) == 3 * conversations
+    return len(primary.requests)
+
+
+def running_bill(contender, tokens, turns, outage_s, seed) -> list[float]:
+    """Dollars of input after each turn, a minute apart, with an outage from the fifth."""
+    (primary, backup), rng = (fakes := _providers()), random.Random(seed)
+    began = primary.clock.now()
+    with contender(fakes, prose(rng, tokens)) as ask:
+        for turn in range(turns):
+            primary.clock.set(began + 60 * turn)
+            if turn == 4 and outage_s:
+                primary.fail(Fault(529), seconds=outage_s)
+            ask({0: question(rng)})
+    answered = [each for each in primary.requests + backup.requests if each.status == 200]
+    assert len(answered) == turns
+    return list(accumulate(each.input_cost_usd for each in sorted(answered, key=lambda r: r.at)))
+
+
+def print_outages(contenders, conversations, at_once, tokens, seed) -> None:
+    """The spend is what an outage adds to one long conversation."""
+    rows = []
+    for name, contender in contenders.items():
+        calm, extras = running_bill(contender, tokens, max(map(max, OUTAGES.values())), 0, seed), []
+        for down, lengths in OUTAGES.items():
+            bill = running_bill(contender, tokens, max(lengths), down, seed)
+            extras += [f"${bill[turns - 1] - calm[turns - 1]:z.2f}" for turns in lengths]
+        rows.append([name, failed_requests(contender, conversations, at_once, seed), *extras])
+    outages = (f"{down} s down, {turns} turns" for down in OUTAGES for turns in OUTAGES[down])
+    print_table(["Contender", "Failed requests", *outages], rows)
 
 
 def cold_miss(backup, tokens, seed):
@@ -168,22 +218,21 @@ class Storm:
 @click.option("--tokens", default=100_000, show_default=True)
 @click.option("--storms", default=5, show_default=True, help="Seeded runs of random faults.")
 @click.option("--seed", default=0, show_default=True)
-def main(conversations, at_once, tokens, storms, seed):
+@click.option("--python", type=click.Path(True, dir_okay=False, path_type=Path), help=PYTHON_HELP)
+def main(conversations, at_once, tokens, storms, seed, python):
     logging.getLogger("langcache").setLevel(logging.CRITICAL)
-    sides = ("stock", "langcache")
-    rows = [[side, *primary_down(side, conversations, at_once, seed)] for side in sides]
-    print_table(["Primary down", "Turns answered", "Failed requests"], rows)
-
-    rows = []
-    for turns, outage_s in (20, 3), (20, 120), (20, 420), (60, 420):
-        stock, ours = (
-            long_conversation(side, tokens, turns, outage_s, seed)
-            - long_conversation(side, tokens, turns, 0, seed)
-            for side in sides
-        )
-        extras = (f"{units / 1000:.0f}k" for units in (stock, ours))
-        rows.append([f"{outage_s} s", turns, *extras, f"{ours / stock:.2f}"])
-    print_table(["Outage", "Turns", "Stock's extra spend", "Ours", "Ours ÷ stock"], rows)
+    contenders = {
+        "Stock": partial(agent, stock=True),
+        "langcache": agent,
+        "langcache, to a Bedrock region at 10% more": partial(agent, backup=REGIONAL),
+        "The same with `max_stay=math.inf`": partial(agent, backup=REGIONAL, max_stay=math.inf),
+    }
+    with contextlib.ExitStack() as stack:
+        for name, module in settings.MODULES.items() if python else ():
+            peer = stack.enter_context(Peer.running(python, module))
+            for label, setting in settings.FALLBACK[name].items():
+                contenders[f"{name}, {label}"] = partial(on_peer, peer, setting)
+        print_outages(contenders, conversations, at_once, tokens, seed)
 
     rows = []
     for backup in BACKUP, *OTHERS:

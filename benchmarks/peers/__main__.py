@@ -61,7 +61,9 @@ def compare(peers: dict[str, Peer], app: Path) -> tuple[dict[str, float], Marker
     recording, rewrite = Recording(recordings.load(app)), recordings.name(app) in settings.CHANGING
     tried = {markers: recording.bills_with(markers) for markers in MARKERS}
     with ThreadPoolExecutor() as threads:
-        found = threads.map(lambda peer: peer_bills(*peer, recording, tried, rewrite), peers.items())
+        found = threads.map(
+            lambda peer: peer_bills(*peer, recording, tried, rewrite), peers.items()
+        )
     theirs = dict(zip(peers, found, strict=True))
     bills = {
         "Defaults": defaults,
