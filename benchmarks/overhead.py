@@ -30,9 +30,10 @@ from langgraph.graph import START, MessagesState, StateGraph
 
 from benchmarks.instant import chat_model, cpu_seconds
 from benchmarks.traffic import print_table, prose, question, tool_schemas
-from langcache import Compaction, LangCache
+from langcache import Budget, Compaction, LangCache
 
-STATEFUL = ("node", "graph", "checkpointer", "middleware", "everything")
+STATEFUL = ("node", "graph", "checkpointer", "middleware", "recall", "everything")
+BUDGETS = [Budget(10**6, per="thread"), Budget(10**6, period="day")]
 GROWTH = 0.2
 """A conversation starts again once it has grown by this share, after three to nine rounds."""
 
@@ -61,7 +62,11 @@ CASES = {
     "stream": Case(streams=True),
     **{f"{name} stream": Case(model=name, streams=True) for name in ("OpenAI", "Bedrock")},
     **{way: Case(way) for way in ("wrap", "install", "node", "graph", "checkpointer")},
-    **{way: Case(way) for way in ("middleware", "fallback", "compaction")},
+    **{way: Case(way) for way in ("middleware", "fallback", "compaction", "recall")},
+    "budgets": Case(options={"budgets": BUDGETS}),
+    "budgets in sqlite": Case(options={"budgets": BUDGETS, "store": "sqlite:///{folder}/usd.db"}),
+    "holdout": Case(options={"holdout": 0.001}),
+    "held out": Case(options={"holdout": 0.999}),
     "keep-alive": Case(options={"keep_alive": True}),
     "everything": Case("everything", options={"keep_alive": True}),
     **{mode: Case(options={"mode": mode}) for mode in ("observe", "off")},
@@ -119,6 +124,9 @@ def contenders(way: str, cache: LangCache, model, schemas, is_async: bool):
     plain = create_agent(model, tools)
     if way == "middleware":
         return plain, create_agent(model, tools, middleware=[cache.middleware()]), {}
+    if way == "recall":  # `keep` leaves nothing to cut, so that only the decision is timed
+        compact = Compaction(trigger=10**7, keep=10**6, early="auto", recall=True)
+        return plain, create_agent(model, tools, middleware=[cache.middleware(compact=compact)]), {}
     routes = cache.fallback(model, chat_model("OpenAI"))
     return plain, create_agent(routes, tools, middleware=[cache.middleware(compact=compact)]), {}
 

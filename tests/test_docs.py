@@ -57,7 +57,7 @@ def test_a_pages_code_runs(page, fake_provider, prompt_cache, monkeypatch, tmp_p
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(langchain.chat_models, "init_chat_model", fake_provider.chat_model)
     monkeypatch.setattr("langcache.cache.open_store", lambda url, clock: Store(clock))
-    monkeypatch.setenv("CACHE_SECRET", "a secret")
+    monkeypatch.setenv("CACHE_SECRET", "6f1c0b7e52d94a38a1c5")
     names = given(fake_provider, prompt_cache)
     for code in re.findall(r"^```python\n(.*?)^```", read(page), re.S | re.M):
         exec(code, names)

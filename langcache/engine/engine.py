@@ -20,7 +20,7 @@ from langcache.planning.prompt import Digest
 from langcache.providers import Stated, dialect_for
 from langcache.providers.base import Dialect, Endpoint, Json
 from langcache.providers.prices import Prices
-from langcache.records.keys import PUBLIC, Secret
+from langcache.records.keys import Secret, is_credential
 from langcache.records.replies import binds_to_our_changes
 from langcache.records.summary_keys import SummaryKeys
 from langcache.state.store import Store
@@ -100,7 +100,7 @@ class Engine:
         """Find what workers share and clients lack: `secret`, the API key or the store's key."""
         if self.secrets:
             return self.secrets[0]
-        if account and not account.startswith(PUBLIC):
+        if is_credential(account):
             return account
         return await io.call(self.store.shared_secret, self.store.ashared_secret)
 

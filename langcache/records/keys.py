@@ -11,6 +11,8 @@ Secret = str | bytes
 
 PUBLIC = "public:"
 """Starts the name of an account that is no credential, such as a project's id."""
+PLACEHOLDERS = frozenset({"EMPTY", "lm-studio", "not-needed", "ollama", "sk-no-key-required"})
+"""The API keys that self-hosted servers tell everyone to use."""
 SHORTEST_SECRET, FEWEST_SYMBOLS, FEWEST_WORDS = 16, 8, 7
 """Below these, a secret could be found by trial."""
 NO_SUFFIX = "7f3a"
@@ -39,6 +41,11 @@ class ReplyKey:
 def reply_key(material: Secret | None) -> ReplyKey:
     """Derive from the secret, or else the route's credential, or else the store's own key."""
     return ReplyKey(as_bytes(material) if material else None)
+
+
+def is_credential(account: str) -> bool:
+    """Whether what names an account is something that clients lack."""
+    return bool(account) and not account.startswith(PUBLIC) and account not in PLACEHOLDERS
 
 
 def checked_secrets(given: Secret | Sequence[Secret] | None) -> tuple[bytes, ...]:

@@ -16,17 +16,17 @@ def restore_logging():
     logging.getLogger("langcache").setLevel(logging.NOTSET)
 
 
-def test_the_demo_ties_on_a_fixed_prompt_and_saves_on_changing_ones_as_the_readme_shows():
+def test_the_demo_saves_on_two_kinds_of_application_and_ties_on_the_third_as_the_readme_shows():
     output = CliRunner().invoke(main, ["demo"]).output
     assert output.startswith("Simulated")
-    fixed, memory, time = (
+    changing, long, fixed = (
         [float(usd) for usd in re.findall(r"\$(\S+)", line)]
         for line in output.splitlines()
-        if line.count("$") == 3
+        if line.count("$") == 2
     )
-    assert fixed[0] == fixed[1] == fixed[2]
-    assert memory[0] > memory[1] > memory[2]
-    assert time[0] > time[1] > time[2]
+    assert changing[0] > 2 * changing[1]
+    assert long[0] > 1.5 * long[1]
+    assert fixed[0] == fixed[1]
     assert max(map(len, output.splitlines())) <= 80
     assert f"$ langcache demo\n{output}```" in README.read_text(encoding="utf-8")
 

@@ -178,6 +178,11 @@ def test_a_public_name_of_an_account_is_no_key():
     assert asyncio.run(LangCache()._engine.key_material("public:x", IO(None, False))) is None
 
 
+@pytest.mark.parametrize("api_key", ["EMPTY", "ollama"])
+def test_a_self_hosted_servers_placeholder_is_no_key(api_key):
+    assert asyncio.run(LangCache()._engine.key_material(api_key, IO(None, False))) is None
+
+
 @pytest.mark.parametrize(("second", "written"), [([NEW, OLD], 1), (NEW, 2)])
 def test_a_list_of_secrets_allows_rotation(fake, model, second, written, caplog):
     history = chat(LangCache(secret=OLD).wrap(model, compact=SMALL).invoke, 5)
