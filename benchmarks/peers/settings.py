@@ -44,7 +44,7 @@ class Markers(NamedTuple):
 def _is_allowed(markers: Markers) -> bool:
     """Anthropic refuses an hour after five minutes."""
     ttls = [ttl for ttl in markers if ttl]
-    return ttls == sorted(ttls, key=["1h", "5m"].index) and not (markers.previous and markers.last)
+    return ttls == sorted(ttls, key=["1h", "5m"].index)
 
 
 MARKERS = list(filter(_is_allowed, map(Markers._make, product([None, "5m", "1h"], repeat=4))))

@@ -56,7 +56,7 @@ def test_a_peers_calls_are_billed_at_their_recorded_times():
 def test_every_placement_is_accepted_and_an_hour_costs_more_to_write():
     calls = recording(0, 5)
     bills = {markers: calls.bills_with(markers).total() for markers in MARKERS}
-    assert len(bills) == 32
+    assert len(bills) == 48
     assert bills[Markers(system="5m")] < bills[Markers(system="1h")] > bills[Markers()]
 
 
