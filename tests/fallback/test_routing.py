@@ -102,7 +102,7 @@ def test_a_conversation_stays_where_it_is_warm_until_max_stay(fake, cache, pair,
 def test_unless_max_stay_is_set_only_the_same_model_at_no_higher_price_is_kept(
     fake, cache, primary, backup, returns
 ):
-    model = cache.fallback(fake.chat_model(primary), fake.chat_model(backup), max_stay=None)
+    model = cache.fallback(fake.chat_model(primary), fake.chat_model(backup))
     chat = Chat(fake, model, tokens=20_000)
     chat.turn()
     fake.fail(Fault(529), seconds=420, provider="anthropic")
