@@ -122,7 +122,7 @@ def test_health_follows_the_credential_of_a_given_client(fake, cache, credential
 
 @pytest.mark.parametrize("name", ["converse", "chat", "gemini", "openrouter"])
 def test_health_follows_the_client_that_another_class_was_given(fake, cache, name):
-    field = "aws_access_key_id" if name == "converse" else "api_key"
+    field = "aws_secret_access_key" if name == "converse" else "api_key"
     first, second = (route(fake, name, **{field: key}) for key in ("revoked", "good"))
     clients = {n: v for n, v in vars(second).items() if "client" in n}
     fake.fail(Fault(401), times=1)
