@@ -40,14 +40,14 @@ class Estimator:
         quotes = {name: await selector.quote(route) for name, route in selector.routes.items()}
         situation = await selector.situation()
         chosen = retries.first_step(situation).route
-        warmest = route_selection.warmest(situation.routes).prospect
-        candidates = {route.name: route for route in situation.routes}
+        warmest = route_selection.warmest(situation.routes).quote
         self.estimates = []
         for name, quote in quotes.items():
-            resting = not route_selection.is_available(situation, candidates[name])
+            route = situation.route(name)
+            resting = not route_selection.is_available(situation, route)
             estimate = RouteEstimate(name, name == chosen, resting)
-            if quote and (prospect := candidates[name].prospect):
-                miss = switching.switch_cost(warmest or prospect, prospect)
+            if quote and route.quote:
+                miss = switching.switch_cost(warmest or route.quote, route.quote)
                 estimate = estimate._replace(
                     tokens=quote.tokens,
                     warm_tokens=quote.warm_tokens,

@@ -57,15 +57,12 @@ class Options:
                 raise TypeError(f"{name} must be a plain function of ({of}).")
         if type(self.limits.max_retries) is not int or self.limits.max_retries < 0:
             raise ValueError(f"max_retries must be an int, 0 or more, not {self.max_retries!r}.")
-        stall_s = STALL_TIMEOUT_S if self.stall_timeout is None else self.stall_timeout
-        stay_s = math.inf if self.max_stay is None else self.max_stay
-        for name, value in ("max_wait", self.limits.max_wait), ("max_stay", stay_s):
-            if type(value) not in (int, float) or not value >= 0:
+        for name in "max_wait", "max_stay":
+            value = getattr(self, name)
+            if value is not None and not (type(value) in (int, float) and value >= 0):
                 raise ValueError(f"{name} must be a number of seconds, 0 or more, not {value!r}.")
-        for name, value in (
-            ("usd_per_second", self.usd_per_second),
-            ("stall_timeout", stall_s),
-            ("answer_timeout", self.answer_timeout),
-        ):
-            if type(value) not in (int, float) or not 0 < value < math.inf:
+        for name in "usd_per_second", "stall_timeout", "answer_timeout":
+            value = getattr(self, name)
+            unset = value is None and name == "stall_timeout"
+            if not unset and not (type(value) in (int, float) and 0 < value < math.inf):
                 raise ValueError(f"{name} must be a number above 0, not {value!r}.")

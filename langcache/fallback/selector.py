@@ -99,12 +99,11 @@ class RouteSelector:
             name, pings = route.name, engine.keep_alive is not None
             if selection.needs_quote(name, recalled, self.current, now, pings):
                 await self.quote(route)
-            fresh = self.quotes.get(name)
-            prospect = selection.prospect_of(name, fresh, recalled, self.current, now)
+            quote = selection.best_quote(name, self.quotes.get(name), recalled, self.current, now)
             window, lacks = route.profile.get("max_input_tokens"), self._lacks(route)
             owed = sdk_patience(route.model) if owes_retries else (0, 0.0)
             candidates.append(
-                RouteCandidate(name, self.health.of(route), prospect, window, lacks, *owed)
+                RouteCandidate(name, self.health.of(route), quote, window, lacks, *owed)
             )
         usage = getattr(self._reply, "usage_metadata", None) or {}
         output = usage.get("output_tokens", Pace().output_tokens)

@@ -12,14 +12,13 @@ from langcache.fallback.policy.route_selection import (
     Situation,
     needs_quote,
 )
-from langcache.fallback.policy.switching import Prospect
 from langcache.planning.context import Quote
 from langcache.planning.costs import Rates
 from langcache.planning.failures import ErrorKind, Failure
 
 NOW = 1000.0
 RATES = Rates(input=2e-6, read=2e-7, output=1e-5)
-COLD, WARM = (Prospect(100_000, warm, 300, RATES, True) for warm in (0, 100_000))
+COLD, WARM = (Quote("p", "m", 100_000, warm, None, 300, RATES, True) for warm in (0, 100_000))
 OVERLOAD, UNKNOWN = Failure(ErrorKind.TRANSIENT, 529), Failure(ErrorKind.UNKNOWN, 400)
 OPEN = Health(3, NOW - 100, NOW - 1, 0, NOW + 30)
 
@@ -83,11 +82,11 @@ def test_one_slow_answer_is_forgotten():
         (situation({"lacks": "images"}), "b"),
         (situation({"window": 10}, tokens=11), "b"),
         (situation({"window": 10}, tokens=11, current="a"), "a"),
-        (situation({"prospect": COLD}, {"prospect": WARM}, current="b"), "b"),
-        (situation({"prospect": WARM}, {"prospect": WARM}, current="b"), "a"),
-        (situation({"prospect": COLD}, {"prospect": WARM}, current="b", stayed_s=1800), "a"),
-        (situation({"prospect": COLD}, {"prospect": WARM}, current="b", rewritten=True), "a"),
-        (situation({"prospect": COLD}, {"prospect": WARM}, by_cost=True), "b"),
+        (situation({"quote": COLD}, {"quote": WARM}, current="b"), "b"),
+        (situation({"quote": WARM}, {"quote": WARM}, current="b"), "a"),
+        (situation({"quote": COLD}, {"quote": WARM}, current="b", stayed_s=1800), "a"),
+        (situation({"quote": COLD}, {"quote": WARM}, current="b", rewritten=True), "a"),
+        (situation({"quote": COLD}, {"quote": WARM}, by_cost=True), "b"),
     ],
 )
 def test_the_first_route(given, route):
@@ -97,15 +96,15 @@ def test_the_first_route(given, route):
 @pytest.mark.parametrize(("tried_s_ago", "route"), [(1, "b"), (2, "a")])
 def test_warm_conversations_take_turns_to_probe(tried_s_ago, route):
     health = replace(OPEN, tried_at=NOW - tried_s_ago)
-    assert first_step(situation({"health": health, "prospect": WARM}, current="a")).route == route
+    assert first_step(situation({"health": health, "quote": WARM}, current="a")).route == route
 
 
 @pytest.mark.parametrize(
-    ("prospect", "failure", "step"),
+    ("quote", "failure", "step"),
     [(WARM, OVERLOAD, ("a", 0.5)), (COLD, OVERLOAD, ("b", 0)), (WARM, UNKNOWN, ("b", 0))],
 )
-def test_wait_or_switch(prospect, failure, step):
-    found = next_step(situation({"prospect": prospect}), [Failed("a", failure, NOW)], NOW)
+def test_wait_or_switch(quote, failure, step):
+    found = next_step(situation({"quote": quote}), [Failed("a", failure, NOW)], NOW)
     assert (found.route, found.pause) == step
 
 

@@ -8,6 +8,7 @@ from langchain_core.messages import AIMessage, HumanMessage, SystemMessage
 
 from langcache import LangCache
 from langcache.errors import AllRoutesFailedError
+from langcache.fallback.options import Options
 from langcache.testing import FakeProvider, Fault
 from tests.fallback.routes import ORPHAN, Chat, route, trace
 from tests.helpers import LOOKUP, text
@@ -363,6 +364,10 @@ def test_it_falls_back_in_every_mode(fake, mode):
 def test_bad_options_are_named(pair, options):
     with pytest.raises((ValueError, TypeError), match=next(iter(options))):
         pair(**options)
+
+
+def test_the_model_and_the_middleware_have_the_same_defaults(pair):
+    assert pair().router.options == Options()
 
 
 def test_a_route_must_be_a_model(fake, cache):

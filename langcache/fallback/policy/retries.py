@@ -62,8 +62,8 @@ def next_step(situation: Situation, failed: Sequence[Failed], began: float) -> S
         if (pause := _pause(situation, failed, last, deadline)) is not None:
             return Step(here.name, f"waited: what is warm here is worth {seconds:.1f} s", pause)
     reason = f"{here.name} failed ({last.failure.kind})"
-    if here.prospect and there.prospect and there.prospect.priced:
-        cost = switching.switch_cost(here.prospect, there.prospect)
+    if here.quote and there.quote and there.quote.priced:
+        cost = switching.switch_cost(here.quote, there.quote)
         reason += f"; a cold miss of ${cost:.4f} is expected" if cost else ""
     return Step(there.name, reason)
 

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from langcache.fallback.policy import switching
 from langcache.fallback.policy.circuit_breaker import Health, has_just_stalled
-from langcache.fallback.policy.switching import Pace, Prospect, RouteChoice
+from langcache.fallback.policy.switching import Pace, RouteChoice
 from langcache.planning.context import Quote
 from langcache.planning.rules import HOUR
 from langcache.planning.tables import Table
@@ -38,7 +38,7 @@ class RouteCandidate(NamedTuple):
 
     name: str
     health: Health = Health()
-    prospect: Prospect | None = None
+    quote: Quote | None = None
     window: int | None = None
     lacks: str | None = None
     """What the call needs, and the route's profile says that it does not have."""
@@ -98,19 +98,17 @@ def choose(situation: Situation, routes: Sequence[RouteCandidate]) -> RouteChoic
         soonest = min(able, key=lambda route: route.health.retry_after_until)
         return RouteChoice(soonest.name, "tried though it rests: no other route is left")
     best = usable[0]
-    prospects = {route.name: route.prospect for route in usable if route.prospect}
+    quotes = {route.name: route.quote for route in usable if route.quote}
     if situation.by_cost:
         names = [route.name for route in usable]
-        return switching.cheapest(names, situation.current, prospects, situation.pace)
+        return switching.cheapest(names, situation.current, quotes, situation.pace)
     if current and current in usable and current is not best:
         if situation.rewritten:
             return RouteChoice(best.name, "returned: the history was compacted")
         limit = _longest_stay(situation.limits, current, best)
         # A summary reads the old history once more, and the return is free right after it.
         overstayed = situation.stayed_s >= limit and not situation.for_summary
-        return switching.stay_or_return(
-            best.name, current.name, prospects, situation.pace, overstayed
-        )
+        return switching.stay_or_return(best.name, current.name, quotes, situation.pace, overstayed)
     left = home if best is first else first
     if left is best:
         return RouteChoice(best.name, None)
@@ -124,7 +122,7 @@ def _longest_stay(limits: Limits, here: RouteCandidate, home: RouteCandidate) ->
     if limits.max_stay is not None:
         return limits.max_stay
     models = {re.sub("[.@]", "-", _HOSTING.sub("", route.name)) for route in (here, home)}
-    prices = [r.prospect.rates.input for r in (here, home) if r.prospect and r.prospect.priced]
+    prices = [r.quote.rates.input for r in (here, home) if r.quote and r.quote.priced]
     no_worse = len(models) == 1 and len(prices) == 2 and prices[0] <= prices[1]
     return math.inf if no_worse else LONGEST_STAY_S
 
@@ -155,39 +153,38 @@ def fits(situation: Situation, route: RouteCandidate) -> bool:
 
 def patience(situation: Situation, route: RouteCandidate, other: RouteCandidate) -> float:
     """Work out for how many seconds `route` is worth waiting, when `other` could take the call."""
-    stake, limits = switching.stake(route.prospect, other.prospect), situation.limits
+    stake, limits = switching.stake(route.quote, other.quote), situation.limits
     return min(limits.max_wait, stake / limits.usd_per_second)
 
 
-def prospect_of(
+def best_quote(
     name: str, fresh: Quote | None, recalled: Mapping[str, Quote], current: str | None, now: float
-) -> Prospect | None:
-    """Describe the prompt on a route, from a fresh quote or else a remembered one."""
+) -> Quote | None:
+    """Combine a route's fresh quote and its remembered one, either of which may be missing."""
     old = recalled.get(name)
     warm = old.warm_tokens if old and (old.warm_until or 0) > now else 0
     if fresh:
-        warm = min(fresh.tokens, max(warm, fresh.warm_tokens))
-        return Prospect(fresh.tokens, warm, fresh.ttl, fresh.rates, fresh.priced)
+        return fresh._replace(warm_tokens=min(fresh.tokens, max(warm, fresh.warm_tokens)))
     if old is None:
         return None
     tokens = max(old.tokens, recalled.get(current or name, old).tokens)
-    return Prospect(tokens, warm, old.ttl, old.rates, old.priced)
+    return old._replace(tokens=tokens, warm_tokens=warm)
 
 
 def needs_quote(
     name: str, recalled: Mapping[str, Quote], current: str | None, now: float, pings: bool
 ) -> bool:
     """Whether a remembered quote will not do. A fresh one has to build the request."""
-    old, prospect = recalled.get(name), prospect_of(name, None, recalled, current, now)
-    if old is None or prospect is None:
+    old, quote = recalled.get(name), best_quote(name, None, recalled, current, now)
+    if old is None or quote is None:
         return True
     pinged = pings and old.warm_tokens > 0
-    return not prospect.warm_tokens and (pinged or prospect.tokens > old.tokens * STALE_GROWTH)
+    return not quote.warm_tokens and (pinged or quote.tokens > old.tokens * STALE_GROWTH)
 
 
 def warmest(routes: Sequence[RouteCandidate]) -> RouteCandidate:
     """Find the route that holds most of the prompt. A tie goes to the earlier one."""
-    return max(routes, key=lambda route: route.prospect.warm_share if route.prospect else 0.0)
+    return max(routes, key=lambda route: switching.warm_share(route.quote))
 
 
 def merged_quotes(

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from langcache.planning.costs import Rates
+from langcache.planning.context import Quote
 
 COMING_TURNS = 5
 """How far ahead routes are compared."""
@@ -15,22 +15,6 @@ FIRST_PAUSE_S = 0.5
 """The SDKs' own first pause."""
 LONGEST_PAUSE_S = 4.0
 """With pauses that double up to this, five retries fit the default `max_wait`."""
-
-
-class Prospect(NamedTuple):
-    """A prompt on one route."""
-
-    tokens: int
-    warm_tokens: int
-    ttl: int
-    rates: Rates
-    priced: bool
-    """Otherwise the rates are multiples of the input price."""
-
-    @property
-    def warm_share(self) -> float:
-        """Unlike token counts, shares compare across tokenizers."""
-        return self.warm_tokens / max(1, self.tokens)
 
 
 class Pace(NamedTuple):
@@ -47,27 +31,32 @@ class RouteChoice(NamedTuple):
     reason: str | None
 
 
-def coming_cost(prospect: Prospect, pace: Pace) -> float:
+def warm_share(quote: Quote | None) -> float:
+    """Give the share of a prompt that is warm. Unlike counts, shares compare across tokenizers."""
+    return quote.warm_tokens / max(1, quote.tokens) if quote else 0.0
+
+
+def coming_cost(quote: Quote, pace: Pace) -> float:
     """Price this turn and the next few. An entry that does not outlast a pause is never read."""
-    tokens, warm, ttl, rates, _ = prospect
+    tokens, warm, ttl, rates = quote.tokens, quote.warm_tokens, quote.ttl, quote.rates
     lasts = ttl > pace.pause_s
     first = rates.prompt_cost(tokens, warm, (tokens - warm) * lasts, ttl)
     later = rates.prompt_cost(tokens, tokens * lasts, 0, ttl)
     return first + (COMING_TURNS - 1) * later + COMING_TURNS * pace.output_tokens * rates.output
 
 
-def switch_cost(here: Prospect, there: Prospect) -> float:
+def switch_cost(here: Quote, there: Quote) -> float:
     """Price the cold miss, at the rates `there`, on what is warm here and not there."""
-    lost = max(0.0, here.warm_share - there.warm_share)
+    lost = max(0.0, warm_share(here) - warm_share(there))
     return there.rates.miss_cost(round(lost * there.tokens), there.ttl)
 
 
-def stake(here: Prospect | None, there: Prospect | None) -> float:
+def stake(here: Quote | None, there: Quote | None) -> float:
     """Estimate the dollars that leaving a route would lose to a cold miss."""
     if here is None:
         return 0.0
     if there is None or not there.priced:
-        there = here._replace(warm_tokens=round(there.warm_share * here.tokens) if there else 0)
+        there = here._replace(warm_tokens=round(warm_share(there) * here.tokens))
     return switch_cost(here, there) * (1.0 if there.priced else ASSUMED_INPUT_USD)
 
 
@@ -83,17 +72,17 @@ def next_pause(failures: int, retry_after: float | None, time_left: float) -> fl
 def stay_or_return(
     preferred: str,
     current: str,
-    prospects: Mapping[str, Prospect],
+    quotes: Mapping[str, Quote],
     pace: Pace,
     overstayed: bool,
 ) -> RouteChoice:
     """Choose between the route that a conversation was moved to and the preferred one."""
-    here, home = prospects.get(current), prospects.get(preferred)
+    here, home = quotes.get(current), quotes.get(preferred)
     if overstayed:
         return RouteChoice(preferred, "returned: max_stay has passed")
     if here is None or not here.warm_tokens:
         return RouteChoice(preferred, f"returned: nothing is warm on {current}")
-    if home and home.warm_share >= here.warm_share * (1 - CHEAP_RETURN):
+    if warm_share(home) >= warm_share(here) * (1 - CHEAP_RETURN):
         return RouteChoice(preferred, "returned: its cache is still warm")
     if home and home.priced and here.priced and coming_cost(home, pace) <= coming_cost(here, pace):
         return RouteChoice(preferred, "returned: the coming turns cost less here, even from cold")
@@ -101,19 +90,19 @@ def stay_or_return(
 
 
 def cheapest(
-    routes: Sequence[str], current: str | None, prospects: Mapping[str, Prospect], pace: Pace
+    routes: Sequence[str], current: str | None, quotes: Mapping[str, Quote], pace: Pace
 ) -> RouteChoice:
     """Choose the route on which the coming turns cost least.
 
     A tie goes to the earlier route. One with no price is kept only while it is warm.
     """
-    here = prospects.get(current) if current and current in routes else None
+    here = quotes.get(current) if current and current in routes else None
     if current and here and here.warm_tokens and not here.priced:
         return RouteChoice(current, f"stayed: {here.warm_tokens:,} tokens are warm here")
     costs = {
-        route: coming_cost(prospect, pace)
+        route: coming_cost(quote, pace)
         for route in routes
-        if (prospect := prospects.get(route)) and prospect.priced
+        if (quote := quotes.get(route)) and quote.priced
     }
     if not costs:
         return RouteChoice(routes[0], "no route has a known price")
