@@ -247,7 +247,7 @@ class LangCache:
             classify: Names the kind of a route's error, or returns `None` to leave that to us.
             max_wait: The most seconds that a call waits for failing routes to recover. Unset, 10.
             max_stay: The most seconds that warmth keeps a conversation from its preferred route.
-                Unset, 1800, or no limit on a backup that is the same model at no higher a price.
+                Unset, 1800, or no limit on a backup that is the same model, with a known price.
             max_retries: Attempts for each call, beyond one on each route. Unset, 6.
             usd_per_second: How much a second of waiting must save.
             stall_timeout: Seconds of silence after which a stream has failed. Unset, 120.
