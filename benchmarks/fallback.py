@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-import math
 import random
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -225,7 +224,7 @@ def main(conversations, at_once, tokens, storms, seed, python):
         "Stock": partial(agent, stock=True),
         "langcache": agent,
         "langcache, to a Bedrock region at 10% more": partial(agent, backup=REGIONAL),
-        "The same with `max_stay=math.inf`": partial(agent, backup=REGIONAL, max_stay=math.inf),
+        "langcache, `max_stay=1800`, as for another model": partial(agent, max_stay=1800),
     }
     with contextlib.ExitStack() as stack:
         for name, module in settings.MODULES.items() if python else ():

@@ -94,15 +94,13 @@ def test_a_conversation_stays_where_it_is_warm_until_max_stay(fake, cache, pair,
             "bedrock_converse:global.anthropic.claude-haiku-4-5-20251001-v1:0",
             False,
         ),
-        ("anthropic:claude-sonnet-5-5", "bedrock_converse:us.anthropic.claude-sonnet-5-5", True),
+        ("anthropic:claude-sonnet-5-5", "bedrock_converse:us.anthropic.claude-sonnet-5-5", False),
         ("anthropic:claude-sonnet-5-5", "vertex:claude-sonnet-5", True),
         ("anthropic:claude-sonnet-5-5", "vertex:claude-haiku-4-5", True),
         ("anthropic:claude-unpriced", "vertex:claude-unpriced", True),
     ],
 )
-def test_unless_max_stay_is_set_only_the_same_model_at_no_higher_price_is_kept(
-    fake, cache, primary, backup, returns
-):
+def test_unless_max_stay_is_set_only_the_same_model_is_kept(fake, cache, primary, backup, returns):
     model = cache.fallback(fake.chat_model(primary), fake.chat_model(backup))
     chat = Chat(fake, model, tokens=20_000)
     chat.turn()

@@ -19,7 +19,7 @@ STALE_GROWTH = 1.25
 WARM_PROBE_S = 2.0
 """However many conversations are warm on a failing route, they try it only this often."""
 LONGEST_STAY_S = 1800.0
-"""Stands for an unset `max_stay`, where the backup is another model or may cost more."""
+"""Stands for an unset `max_stay`, where the backup may be another model."""
 _HOSTING = re.compile(r"^[^:]*:(.*/)?([a-z-]+\.)*|(-v\d+:\d+)?(#\d+)?$")
 """What a route's name adds to its model's: a provider, path, region, Bedrock version or number."""
 
@@ -118,13 +118,12 @@ def choose(situation: Situation, routes: Sequence[RouteCandidate]) -> RouteChoic
 
 
 def _longest_stay(limits: Limits, here: RouteCandidate, home: RouteCandidate) -> float:
-    """A forced return from the same model, at no higher a price, would only add a cold miss."""
+    """Hosts of one model differ too little in price to repay the cold miss of a forced return."""
     if limits.max_stay is not None:
         return limits.max_stay
     models = {re.sub("[.@]", "-", _HOSTING.sub("", route.name)) for route in (here, home)}
-    prices = [r.quote.rates.input for r in (here, home) if r.quote and r.quote.priced]
-    no_worse = len(models) == 1 and len(prices) == 2 and prices[0] <= prices[1]
-    return math.inf if no_worse else LONGEST_STAY_S
+    known = here.quote and here.quote.priced  # two local servers may give any models one name
+    return math.inf if len(models) == 1 and known else LONGEST_STAY_S
 
 
 def _able_and_usable(
