@@ -14,7 +14,7 @@ from langchain_core.messages import HumanMessage
 from langchain_core.tools import StructuredTool
 
 from langcache.cache import LangCache
-from langcache.compaction.settings import Compaction
+from langcache.compaction.settings import INSTRUCTION, Compaction
 from langcache.ledger.report import Report
 from langcache.testing import Assumptions, Exchange, FakeProvider, Reply
 
@@ -95,6 +95,6 @@ def _track(order: str) -> str:
 def _simulated_reply(request: Exchange) -> Reply:
     """Look up an order that is asked about, and answer anything else in a few sentences."""
     _, asked, rest = str(request.body["messages"][-1]).partition(QUESTION)
-    if asked:
+    if asked and INSTRUCTION.encode() not in request.raw:
         return Reply(tool_calls=[{"name": "track_order", "args": {"order": rest[:6]}}])
     return Reply("Each order that was asked about so far is at the depot, and on time. " * 3)
