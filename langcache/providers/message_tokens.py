@@ -1,8 +1,6 @@
 """Estimates the tokens of LangChain messages, for use before any request has been built."""
 
 from collections.abc import Sequence
-from itertools import chain, compress, filterfalse, repeat
-from operator import itemgetter, not_
 from typing import Any
 
 from langchain_core.messages import BaseMessage
@@ -14,46 +12,27 @@ from langcache.providers.reply_formats import THINKING
 
 MEDIA = frozenset({"image", "image_url", "file", "document", "audio", "input_audio", "video"})
 CALLS = frozenset({"tool_use", "tool_call", "function_call"})
-FEW = 6
-"""Messages, which are quicker to size one by one."""
-
-_content, _name, _args = itemgetter("content"), itemgetter("name"), itemgetter("args")
 
 
 def estimate(message: BaseMessage) -> float:
     """Estimate a message's tokens: its text, attachments, thinking and tool calls."""
-    fields = vars(message)
-    size = _length(text) if isinstance(text := fields["content"], str) else _blocks_length(fields)
-    for call in fields.get("tool_calls") or ():
+    content, calls = message.content, vars(message).get("tool_calls") or ()
+    if isinstance(content, str):
+        size = _length(content)
+    else:
+        size = sum(_block_length(block, bool(calls)) for block in content)
+    for call in calls:
         size += len(call["name"]) + len(encode(call["args"]))
     return size / CHARS_PER_TOKEN
 
 
 def total(messages: Sequence[BaseMessage]) -> float:
-    """Add up the messages' estimates, with no Python step for one of plain text."""
-    if len(messages) <= FEW:
-        return sum(map(estimate, messages))
-    fields = list(map(vars, messages))
-    contents = list(map(_content, fields))
-    is_text = list(map(isinstance, contents, repeat(str)))
-    texts = list(compress(contents, is_text))
-    size = sum(map(len, texts))
-    size += sum(_length(text) - len(text) for text in filterfalse(str.isascii, texts))
-    if len(texts) < len(contents):
-        size += sum(map(_blocks_length, compress(fields, map(not_, is_text))))
-    calls: list[Any] = list(filter(None, map(dict.get, fields, repeat("tool_calls"))))
-    if calls := list(chain.from_iterable(calls)):
-        punctuation = len(calls) + 1
-        size += sum(map(len, map(_name, calls))) + len(encode([*map(_args, calls)])) - punctuation
-    return size / CHARS_PER_TOKEN
+    """Add up the messages' estimates."""
+    return sum(map(estimate, messages))
 
 
 def _length(text: str) -> int:
     return len(text) if text.isascii() else len(text.encode(errors="replace"))
-
-
-def _blocks_length(fields: dict[str, Any]) -> int:
-    return sum(map(_block_length, fields["content"], repeat(bool(fields.get("tool_calls")))))
 
 
 def _block_length(block: Any, has_calls: bool) -> int:

@@ -195,7 +195,7 @@ def test_a_summarys_writer_can_be_named_by_a_string(fake, cache, model, monkeypa
     assert [r.provider for r in summaries(fake)] == ["openai"]
 
 
-def test_messages_size_the_same_together_and_apart():
+def test_a_message_is_sized_by_its_bytes_attachments_and_calls():
     calls = [{"name": "lookup", "args": {"page": n, "é": [n]}, "id": str(n)} for n in range(2)]
     messages = [
         HumanMessage("naïve 日本語"),
@@ -205,8 +205,8 @@ def test_messages_size_the_same_together_and_apart():
         ToolMessage("", tool_call_id="0"),
     ]
 
-    for some in messages * 3, messages[:1] * 9:
-        assert total(some) == sum(map(estimate, some))
+    assert list(map(estimate, messages)) == [4, 1501.25, 14.5, 6.25, 0]
+    assert total(messages) == 1526
 
 
 def test_haiku_loses_its_stale_thinking_too(fake, cache):
