@@ -7,9 +7,8 @@ from typing import Any
 from langchain_core.messages import BaseMessage
 from langchain_core.outputs import ChatGeneration
 
-from langcache.providers import dialect_for
-from langcache.providers.base import Endpoint, without
-from langcache.providers.claude import is_budgeted
+from langcache.providers.base import without
+from langcache.providers.claude import claude_rules, is_budgeted
 from langcache.providers.reply_formats import THINKING
 
 
@@ -22,10 +21,7 @@ def author(reply: BaseMessage) -> str:
 @lru_cache(maxsize=256)
 def binds_thinking(model: str) -> bool:
     """Whether a model refuses thinking whose prompt has changed, whichever host serves it."""
-    if not _may_be_claude(model):
-        return False
-    endpoint = Endpoint("messages", "https://api.anthropic.com", "api.anthropic.com", model, {})
-    return dialect_for(endpoint).rules.binds_thinking
+    return _may_be_claude(model) and claude_rules(model).binds_thinking
 
 
 def requires_thinking(model: object, arguments: Mapping[str, Any]) -> bool:
