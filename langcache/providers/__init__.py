@@ -28,9 +28,11 @@ Stated = Mapping[str, str | type[Dialect]]
 DIALECTS: list[type[Dialect]] = [
     *(OpenAIChat, OpenAIResponses, Anthropic, ClaudeChat, Gemini, GoogleChat, GeminiChat),
     *(DeepSeek, DeepSeekResponses, Qwen, Mistral, Moonshot, Vertex, Converse),
-    *bedrock.DIALECTS,
-    *azure.DIALECTS,
-    *openrouter.DIALECTS,
+    *(bedrock.BedrockClaude, bedrock.BedrockGPT, bedrock.BedrockGPTResponses),
+    *(azure.AzureGPT, azure.AzureGPTResponses),
+    *(azure.AzureDeployment, azure.AzureDeploymentResponses),
+    *(openrouter.OpenRouterClaude, openrouter.OpenRouterGPT, openrouter.OpenRouterQwen),
+    *(openrouter.OpenRouterGemini, openrouter.OpenRouterDeepSeek, openrouter.OpenRouter),
     *(Chat, Responses, MessagesServer),
 ]
 """The first that is at home on an endpoint's host is used, or else the first to know its model."""

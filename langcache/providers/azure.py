@@ -60,9 +60,3 @@ class AzureDeployment(OnAzure, Chat):
 
 class AzureDeploymentResponses(OnAzure, Responses):
     """A deployment whose name is not a GPT model's, in the Responses format."""
-
-
-DIALECTS: list[type[Dialect]] = [
-    *(AzureGPT, AzureGPTResponses),
-    *(AzureDeployment, AzureDeploymentResponses),
-]

@@ -166,6 +166,8 @@ class Dialect(ABC):
     """The provider's own."""
     models: ClassVar[re.Pattern[str] | None] = None
     """The names by which its models are known on other hosts."""
+    default_for: ClassVar[str | None] = None
+    """The one of its `apis` for which it is used on any host, unless an earlier dialect is."""
     warming_output = 0
     """The most tokens that the answer to `warming` can have."""
     passes_markers = False
@@ -197,7 +199,8 @@ class Dialect(ABC):
     @classmethod
     def serves(cls, endpoint: Endpoint) -> bool:
         """Whether to use this dialect for an endpoint that speaks one of its `apis`."""
-        return cls.at_home(endpoint) or bool(cls.models and cls.models.search(endpoint.model))
+        knows_model = bool(cls.models and cls.models.search(endpoint.model))
+        return cls.at_home(endpoint) or knows_model or endpoint.api == cls.default_for
 
     @classmethod
     def suits(cls, model: str) -> bool:

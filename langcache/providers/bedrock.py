@@ -43,11 +43,8 @@ class BedrockClaude(OnBedrock, Anthropic):
     """Claude on Bedrock, in the Messages format."""
 
     apis: ClassVar[tuple[str, ...]] = ("bedrock-messages", "messages")
+    default_for = "bedrock-messages"
     warming_output = 1  # only Anthropic's own API is documented to take a request for none
-
-    @classmethod
-    def serves(cls, endpoint: Endpoint) -> bool:
-        return endpoint.api == "bedrock-messages"
 
     def read_rules(self) -> Rules:
         return self.with_profile(bedrock_claude_rules(self.endpoint))
@@ -69,6 +66,3 @@ class BedrockGPTResponses(BedrockGPT, openai.OpenAIResponses):
 
     ttls = (openai.HALF_HOUR,)
     prewarms = False
-
-
-DIALECTS: list[type[Dialect]] = [BedrockClaude, BedrockGPT, BedrockGPTResponses]

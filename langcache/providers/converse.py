@@ -51,6 +51,7 @@ class Converse(OnBedrock):
     """The dialect of the Converse API, whose markers are `cachePoint` blocks."""
 
     apis: ClassVar[tuple[str, ...]] = ("converse",)
+    default_for = "converse"
     warming_output = FEWEST_OUTPUT_TOKENS
 
     def __init__(self, endpoint: Endpoint) -> None:
@@ -60,10 +61,6 @@ class Converse(OnBedrock):
         explicit = (endpoint.profile.get("cache") or {}).get("explicit")
         unknown = "." not in self.model or (explicit and "openai." not in self.model)
         self.passes_markers = bool(unknown) and not self.rules.max_marks
-
-    @classmethod
-    def serves(cls, endpoint: Endpoint) -> bool:
-        return True
 
     def read_rules(self) -> Rules:
         if self.claude:

@@ -110,10 +110,7 @@ class Gemini(OnGemini):
     """The dialect of Gemini's own generateContent API."""
 
     apis: ClassVar[tuple[str, ...]] = ("generate-content",)
-
-    @classmethod
-    def serves(cls, endpoint: Endpoint) -> bool:
-        return True
+    default_for = "generate-content"
 
     def split(self, body: Json) -> Items | None:
         if body.get("cachedContent"):

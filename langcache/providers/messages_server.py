@@ -4,7 +4,7 @@ from typing import ClassVar
 
 from langcache.planning.rules import Rules
 from langcache.providers.anthropic import Anthropic
-from langcache.providers.base import SELF_HOSTED, Endpoint, Json, without
+from langcache.providers.base import SELF_HOSTED, Json, without
 from langcache.providers.chat import UNKNOWN_CACHE
 from langcache.providers.claude import MODELS
 
@@ -15,12 +15,9 @@ class MessagesServer(Anthropic):
     name: ClassVar[str] = SELF_HOSTED
     provider = SELF_HOSTED
     hosts = None
+    default_for = "messages"
     passes_markers = True
     warming_output = 1
-
-    @classmethod
-    def serves(cls, endpoint: Endpoint) -> bool:
-        return True
 
     def read_rules(self) -> Rules:
         return UNKNOWN_CACHE

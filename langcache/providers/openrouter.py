@@ -14,7 +14,6 @@ from langcache.providers import deepseek, openai
 from langcache.providers.anthropic import MARKER
 from langcache.providers.base import (
     Controls,
-    Dialect,
     Edit,
     Endpoint,
     Json,
@@ -37,6 +36,7 @@ class OpenRouter(Chat):
 
     name: ClassVar[str] = "openrouter"
     apis: ClassVar[tuple[str, ...]] = ("chat", "openrouter-chat")
+    default_for = "openrouter-chat"
     provider = "openrouter"
     hosts: ClassVar[re.Pattern[str] | None] = re.compile(r"(^|\.)openrouter\.ai$")
     models: ClassVar[re.Pattern[str] | None] = None
@@ -47,10 +47,6 @@ class OpenRouter(Chat):
     def __init__(self, endpoint: Endpoint) -> None:
         super().__init__(endpoint)
         self.keyed = not ROUTERS.search(self.model)
-
-    @classmethod
-    def serves(cls, endpoint: Endpoint) -> bool:
-        return endpoint.api == "openrouter-chat"
 
     @classmethod
     def suits(cls, model: str) -> bool:
@@ -113,9 +109,3 @@ class OpenRouterDeepSeek(OpenRouter):
 
     def read_rules(self) -> Rules:
         return deepseek.RULES
-
-
-DIALECTS: list[type[Dialect]] = [
-    *(OpenRouterClaude, OpenRouterGPT, OpenRouterQwen, OpenRouterGemini, OpenRouterDeepSeek),
-    OpenRouter,
-]

@@ -14,6 +14,7 @@ class Vertex(Anthropic):
 
     name: ClassVar[str] = "vertex"
     apis: ClassVar[tuple[str, ...]] = ("vertex-messages", "messages")
+    default_for = "vertex-messages"
     provider = "vertex"
     hosts = re.compile(r"aiplatform\b.*\.googleapis\.com$")
     models = None
@@ -24,7 +25,3 @@ class Vertex(Anthropic):
         regional = self.at_home(endpoint) and endpoint.host != "aiplatform.googleapis.com"
         if regional and not BEFORE_4_5.search(self.model):
             self.price_list += REGIONAL
-
-    @classmethod
-    def serves(cls, endpoint: Endpoint) -> bool:
-        return endpoint.api == "vertex-messages"
