@@ -5,7 +5,8 @@ or its cache would never be read.
 """
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from functools import cache
 from itertools import compress, count, repeat
 from operator import attrgetter
 from typing import Any, cast
@@ -28,7 +29,6 @@ from langcache.records.stamps import ROUTE
 from langcache.repair.system_messages import as_user_text, misplaced_runs
 
 _PORTABLE_ID = re.compile(r"[a-zA-Z0-9_-]{1,40}")
-_SIGNATURE = ROUTE, "model_provider"
 _CLAUDES = frozenset({"anthropic", "bedrock"})
 """The families that speak Claude's Messages format."""
 _OTHERS_BLOCKS = re.compile(r"thinking|reasoning(_content)?|executable_code|\w+_call")
@@ -145,6 +145,7 @@ def foreign_replies(
     `families` has each route's, the primary's first.
     """
 
+    @cache  # there are many replies, and few authors
     def author(name: Any, family: Any) -> str | None:
         """A reply from before the fallback is taken for that of the first route of its format."""
         if name in families:
@@ -155,12 +156,8 @@ def foreign_replies(
             return next(iter(families))
         return found
 
-    # There are many replies, and few authors.
-    metadata = list(map(_metadata, map(messages.__getitem__, replies)))
-    columns: Iterable[Any] = (map(dict.get, metadata, repeat(key)) for key in _SIGNATURE)
-    signatures = list(zip(*columns, strict=True))
-    others = {signature for signature in set(signatures) if author(*signature) != route}
-    return set(compress(replies, map(others.__contains__, signatures))) if others else set()
+    stamps = ((index, messages[index].response_metadata) for index in replies)
+    return {i for i, its in stamps if author(its.get(ROUTE), its.get("model_provider")) != route}
 
 
 def _calls(reply: Any) -> list[Json]:
