@@ -65,26 +65,22 @@ def _anthropic(transport: Transport, options: Json) -> BaseChatModel:
     return ChatAnthropic(**options | _http_clients(transport, "anthropic"))
 
 
-def _openai(transport: Transport, options: Json) -> BaseChatModel:
-    from langchain_openai import ChatOpenAI
+def _on_openai_sdk(package: str, name: str, transport: Transport, options: Json) -> BaseChatModel:
+    model_class: type[BaseChatModel] = getattr(import_module(package), name)
+    return model_class(**{"api_key": KEY, **options, **_http_clients(transport)})
 
-    model = ChatOpenAI(**{"api_key": KEY, **options, **_http_clients(transport)})
+
+def _openai(transport: Transport, options: Json) -> BaseChatModel:
+    model = _on_openai_sdk("langchain_openai", "ChatOpenAI", transport, options)
     restore_openai_defaults(model, options.get("stream_usage", True))
     return model
 
 
 def _azure_openai(transport: Transport, options: Json) -> BaseChatModel:
-    from langchain_openai import AzureChatOpenAI
-
-    usual: Json = {"api_key": KEY, "api_version": "2025-04-01-preview"}
+    usual: Json = {"api_version": "2025-04-01-preview"}
     if "base_url" not in options:
         usual |= {"azure_endpoint": "https://fake.openai.azure.com", "stream_usage": True}
-    return AzureChatOpenAI(**{**usual, **options, **_http_clients(transport)})
-
-
-def _on_openai_sdk(package: str, name: str, transport: Transport, options: Json) -> BaseChatModel:
-    model_class: type[BaseChatModel] = getattr(import_module(package), name)
-    return model_class(**{"api_key": KEY, **options, **_http_clients(transport)})
+    return _on_openai_sdk("langchain_openai", "AzureChatOpenAI", transport, usual | options)
 
 
 def _openrouter(transport: Transport, options: Json) -> BaseChatModel:

@@ -85,11 +85,9 @@ class Outage:
     model: str | None
 
     def strikes(self, request: Exchange) -> bool:
-        """Whether the fault applies to this request."""
+        """Whether the fault, while it lasts, applies to this request."""
         return (
-            self.times > 0
-            and request.at < self.until
-            and self.provider in (None, request.provider)
+            self.provider in (None, request.provider)
             and self.model in (None, request.model)
             and (not self.fault.refuses or holds(request.body, self.fault.refuses))
         )
