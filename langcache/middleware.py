@@ -17,6 +17,9 @@ from langcache.hooks.handler import AMBIENT, Handler
 from langcache.hooks.scopes import around_async_call, around_call
 from langcache.hooks.stack import agent_being_created
 
+MAX_MODELS = 16
+"""Of the latest agents that share one middleware. An application may make one for each request."""
+
 
 class LangCacheMiddleware(AgentMiddleware[Any, Any, Any]):
     """Covers the agent's model calls, and those of its tools, sub-agents and other middleware.
@@ -29,10 +32,11 @@ class LangCacheMiddleware(AgentMiddleware[Any, Any, Any]):
         super().__init__()
         self._model = around_call(call, AMBIENT, handler.ambient)
         self._amodel = around_async_call(call, AMBIENT, handler.ambient)
-        self._routed = guard_before(lambda request: request, self._with_backups)
+        self._routed = guard_before(_unchanged, self._with_backups) if fallback else _unchanged
         _attach_when_compiled()
         self._handler, self._backups = handler, Backups(handler.plain, fallback)
         self._models: list[Any] = []
+        """Their API keys open what another worker has sealed for the recall tool."""
         stages = (each for each in handler.stages if isinstance(each, CompactionStage))
         if any(each.settings.recall for each in stages):
             self.tools = [recall_tool(handler.engine, self._models)]
@@ -46,6 +50,10 @@ class LangCacheMiddleware(AgentMiddleware[Any, Any, Any]):
     def _with_backups(self, request: Any) -> Any:
         model = self._backups.behind(request.model)
         return request if model is request.model else request.override(model=model)
+
+
+def _unchanged(request: Any) -> Any:
+    return request
 
 
 @cache
@@ -64,10 +72,14 @@ def _attach_when_compiled() -> None:
 
 @guard_listener
 def _attach(graph: Any) -> None:
-    listed, tools = agent_being_created()
-    if ours := [each._handler.plain for each in listed if isinstance(each, LangCacheMiddleware)]:
-        graph.config = with_handlers(graph, ours).config
-        # With `wrap_tool_call`, an agent whose caller runs its tools would get a tool node.
-        if tools:
-            tools.func = around_call(tools.func, AMBIENT, ours[-1].ambient)
-            tools.afunc = around_async_call(tools.afunc, AMBIENT, ours[-1].ambient)
+    listed, model, tools = agent_being_created()
+    if not (ours := [each for each in listed if isinstance(each, LangCacheMiddleware)]):
+        return
+    for each in ours:
+        each._models[:] = [model, *each._models][:MAX_MODELS]
+    graph.config = with_handlers(graph, [each._handler.plain for each in ours]).config
+    # With `wrap_tool_call`, an agent whose caller runs its tools would get a tool node.
+    if tools:
+        ambient = ours[-1]._handler.plain.ambient
+        tools.func = around_call(tools.func, AMBIENT, ambient)
+        tools.afunc = around_async_call(tools.afunc, AMBIENT, ambient)

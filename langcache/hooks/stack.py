@@ -33,10 +33,10 @@ def handlers_of_run() -> Sequence[BaseCallbackHandler]:
     return getattr(manager, "handlers", ())
 
 
-def agent_being_created() -> tuple[Sequence[object], Any]:
-    """Find the middleware and the tool node of the `create_agent` that is compiling its graph."""
+def agent_being_created() -> tuple[Sequence[object], Any, Any]:
+    """Find the middleware, model and tool node of the `create_agent` that is compiling a graph."""
     found = _locals_in("langchain.agents.factory", "middleware")
-    return found.get("middleware", ()), found.get("tool_node")
+    return found.get("middleware", ()), found.get("model"), found.get("tool_node")
 
 
 def application_line() -> str | None:
