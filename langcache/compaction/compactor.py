@@ -5,6 +5,7 @@ from typing import Any
 
 import msgspec
 
+from langcache.budgets import BudgetExceededError
 from langcache.compaction import policy
 from langcache.compaction.call import CompactedCall, CutPoint
 from langcache.compaction.errors import (
@@ -153,6 +154,8 @@ class Compactor:
         if not self._backs_off(SUMMARIES):
             try:
                 await self._compact(cut, reason)
+            except BudgetExceededError:
+                raise
             except Exception as error:
                 self._count_failure(SUMMARIES)
                 self._report(error)
@@ -194,6 +197,8 @@ class Compactor:
             raise for_caller(CompactionError(compacted.why_it_cannot_fit(error))) from error
         try:
             await self._compact(cut, "the prompt overflowed the context window")
+        except BudgetExceededError:
+            raise
         except Exception as failure:
             if overflowed(failure) and compacted.shorten_results(room):
                 return

@@ -44,9 +44,9 @@ def subject_of_refusal(error: Exception) -> str | None:
 
 
 def is_about_the_request(error: Exception) -> bool:
-    """Whether a request in another form might work: this is no outage, and no overflow."""
-    outage = classify(error).kind == ErrorKind.TRANSIENT
-    return not (outage or overflowed(error) or isinstance(error, IncompleteStreamError))
+    """Whether a request in another form might work: this is no outage, overflow or budget."""
+    stopped = classify(error).kind in (ErrorKind.TRANSIENT, ErrorKind.INTERRUPT)
+    return not (stopped or overflowed(error) or isinstance(error, IncompleteStreamError))
 
 
 def describe(error: Exception) -> str:

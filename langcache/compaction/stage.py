@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from langchain_core.messages import BaseMessage
 from langchain_core.outputs import ChatGeneration
 
+from langcache.budgets import BudgetExceededError
 from langcache.compaction.call import CompactedCall
 from langcache.compaction.compactor import Compactor
 from langcache.compaction.history import History, Scope
@@ -34,6 +35,8 @@ class CompactionStage(NamedTuple):
         compactor = Compactor(compacted, next)
         try:
             await compactor.compact_if_due()
+        except BudgetExceededError:
+            raise
         except Exception as error:  # an earlier compaction still applies
             self.engine.notices.fault("compacting", error)
         while True:

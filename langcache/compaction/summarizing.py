@@ -3,6 +3,7 @@
 import math
 from concurrent.futures import Future
 
+from langcache.budgets import BudgetExceededError
 from langcache.compaction import policy
 from langcache.compaction.call import CompactedCall, CutPoint, window_of
 from langcache.compaction.errors import describe, overflowed
@@ -46,6 +47,8 @@ async def _summarize(compacted: CompactedCall, own: SummaryClient, cut: CutPoint
     client, shown = await _choose_client(compacted, own, cut)
     try:
         await _write(compacted, client, shown, end)
+    except BudgetExceededError:
+        raise
     except Exception as error:
         if not compacted.settings.cold_model or client.model is own.model:
             raise
