@@ -30,7 +30,7 @@ def summarizer(
         # The middleware's own metadata replaces the run's, which only the callbacks still hold.
         inherited = getattr(config.get("callbacks"), "inheritable_metadata", {})
         metadata = inherited | (config.get("metadata") or {})
-        context = context_outside_run(engine, metadata)
+        context = context_outside_run(engine, metadata, messages)
         call = ModelCall(
             model=writer, messages=[*messages], arguments={}, context=context, metadata=metadata
         )
