@@ -83,6 +83,7 @@ def send_warming(
     except Exception as error:
         call.error, failure = type(error).__name__, error
     call.duration_s, usage = now() - call.at, reply.usage()
+    call.request_id = call.request_id or reply.id
     for record in price(ledger, call, usage, failure, dialect.price_list):
         record.stock_input_cost_usd = 0.0
         record.optimize_input_cost_usd = record.append_only_input_cost_usd = record.input_cost_usd
