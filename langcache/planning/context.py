@@ -1,7 +1,7 @@
 """The inputs of a decision: the user's settings, and what is known of a call and its route."""
 
 from collections.abc import Callable, Mapping
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct
 
@@ -55,6 +55,8 @@ class Origin(NamedTuple):
     trial: TrialGroup | None = None
     observers: tuple[Callable[..., object], ...] = ()
     """Each takes the call's records, for its trace or for another `LangCache`."""
+    budgets: tuple[Any, ...] = ()
+    """For each `LangCache` on the run that has any: its `Spending`, and the call's labels."""
 
 
 class Allowed(NamedTuple):
