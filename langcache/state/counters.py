@@ -1,19 +1,33 @@
 """Totals that workers add to. Unlike a table's records, none is dropped before it expires."""
 
 import math
+import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import NamedTuple
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from langcache import forking
 from langcache.clock import Clock
 from langcache.planning.rules import HOUR
 
-Addition = tuple[str, int, float]
-"""A counter's name, the amount to add to it, and when it expires."""
 BATCH = 300
 """Additions in one write. Older releases of SQLite take 999 parameters."""
+
+
+class Addition(NamedTuple):
+    """A change to one worker's part of a total."""
+
+    name: str
+    amount: int
+    expires: float
+    part: bytes
+
+
+Totals = Sequence[tuple[int, int | None]]
+"""For each addition: the total, and the worker's part of it if the store keeps parts."""
 
 
 class Counter(Struct, gc=False):
@@ -25,6 +39,8 @@ class Counter(Struct, gc=False):
     """How much of `own` the shared store has."""
     others: int = 0
     """What other workers had added when the shared store last answered."""
+    part: bytes = field(default_factory=partial(os.urandom, 8))
+    """Names `own` in the shared store."""
 
 
 class Counters:
@@ -59,20 +75,24 @@ class Counters:
                     self.unsent[name] = counter
         return counters
 
-    def send(self, add: Callable[[Sequence[Addition], float], Sequence[int]]) -> None:
-        """Send all that has been added so far, by a function that returns the new totals."""
+    def send(self, add: Callable[[Sequence[Addition], float], Totals]) -> None:
+        """Send all that has been added so far, by a function that returns the new totals.
+
+        A store may apply an addition whose answer is lost, or lose its data. The part that it
+        reports then differs from `own`, and the next `send` makes up the difference.
+        """
         with self._sending:
             with self.lock:
                 waiting = [(name, counter, counter.own) for name, counter in self.unsent.items()]
             for start in range(0, len(waiting), BATCH):
                 batch = waiting[start : start + BATCH]
-                additions = [(name, own - each.sent, each.expires) for name, each, own in batch]
+                additions = [Addition(n, own - c.sent, c.expires, c.part) for n, c, own in batch]
                 totals = add(additions, self._now())
                 with self.lock:
-                    for (name, counter, own), total in zip(batch, totals, strict=True):
-                        # A store that has lost its data takes nothing from this process's part.
-                        counter.sent, counter.others = own, max(0, total - own)
-                        if counter.own == own and self.unsent.get(name) is counter:
+                    for (name, counter, own), (total, part) in zip(batch, totals, strict=True):
+                        counter.sent = own if part is None else part
+                        counter.others = max(0, total - counter.sent)
+                        if counter.own == counter.sent and self.unsent.get(name) is counter:
                             del self.unsent[name]
 
     def _sweep(self, now: float) -> None:

@@ -10,7 +10,7 @@ from redis import exceptions
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
-from langcache.state.counters import Addition
+from langcache.state.counters import Addition, Totals
 from langcache.state.encoding import Change
 
 NAMESPACE = "langcache:2:"
@@ -83,13 +83,14 @@ class RedisClient:
         pipeline.execute()
         return True
 
-    def add(self, additions: Sequence[Addition], now: float) -> list[int]:
+    def add(self, additions: Sequence[Addition], now: float) -> Totals:
         pipeline = self._pipeline()
-        for name, amount, expires in additions:
-            pipeline.incrby(NAMESPACE + name, amount)
+        for name, amount, expires, part in additions:
+            pipeline.hincrby(NAMESPACE + name, "total", amount)
+            pipeline.hincrby(NAMESPACE + name, part, amount)
             pipeline.expire(NAMESPACE + name, round(expires - now))
-        totals: list[int] = pipeline.execute()[::2]
-        return totals
+        replies = pipeline.execute()
+        return list(zip(replies[::3], replies[1::3], strict=True))
 
     def secret(self, offered: bytes) -> bytes | None:
         """Offer a secret with no expiry, which a Redis that evicts only expiring keys keeps."""

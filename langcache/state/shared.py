@@ -22,7 +22,7 @@ from langcache.clock import Clock
 from langcache.planning.rules import DAY
 from langcache.planning.tables import PRIVATE, Key, Update
 from langcache.state.bounded import Bounded, Held
-from langcache.state.counters import Addition
+from langcache.state.counters import Addition, Totals
 from langcache.state.encoding import Change, decode, encode, name_of
 from langcache.state.store import Store
 from langcache.state.threads import DaemonPool
@@ -34,6 +34,7 @@ TIMEOUT_S = 0.25
 """The most that a call waits for the store, which is little beside the model's own time."""
 COUNTERS_TIMEOUT_S = 2.0
 """The same for counters. A late answer there costs more than a miss: a budget may not hold."""
+COUNTERS_RETRY_S = 0.05
 REST_S = 2.0
 """After a failure, the store is left alone for so long."""
 INCIDENT_S = 600.0
@@ -65,7 +66,7 @@ class Client(Protocol):
     ) -> bool:
         """Write changes. False, with nothing written, if an expected value is seen to differ."""
 
-    def add(self, additions: Sequence[Addition], now: float) -> Sequence[int]:
+    def add(self, additions: Sequence[Addition], now: float) -> Totals:
         """Add to counters, each atomically. Returns their totals, as they are then or later."""
 
     def secret(self, offered: bytes) -> bytes | None:
@@ -109,6 +110,7 @@ class SharedStore(Store):
         self._flusher: Future[None] | None = None
         self._client = self._connect(TIMEOUT_S, self._incidents.warn)
         self._readers, self._writer = DaemonPool(self._client.readers), DaemonPool(1)
+        self._adder, self._counters_due = DaemonPool(1), math.inf
 
     def load(self, keys: Sequence[Key], lease: bytes | None = None, seconds: float = 0.0) -> bool:
         return not keys or self._ask(partial(self._read, keys, lease, seconds)) is not False
@@ -126,10 +128,13 @@ class SharedStore(Store):
         return self._secret or await self._aask(self._read_secret)
 
     def sync_counters(self) -> None:
-        self._ask(self._send_counters, COUNTERS_TIMEOUT_S)
+        if sending := self._start_counters():
+            wait([sending], COUNTERS_TIMEOUT_S)
 
     async def async_counters(self) -> None:
-        await self._aask(self._send_counters, COUNTERS_TIMEOUT_S)
+        if sending := self._start_counters():
+            with suppress(TimeoutError):
+                await asyncio.wait_for(asyncio.wrap_future(sending), COUNTERS_TIMEOUT_S)
 
     def publish_counters(self) -> None:
         self._start_flush(REST_S)
@@ -142,8 +147,8 @@ class SharedStore(Store):
         if self._pending or self.counters.unsent:
             self._start_flush(rest=0)
         wait([self._writer.submit(self._client.close)], 4 * TIMEOUT_S)  # after any flush
-        self._readers.close()
-        self._writer.close()
+        for pool in self._readers, self._writer, self._adder:
+            pool.close()
 
     def _publish(self, update: Update, changed: bool) -> None:
         held = self._tables[update.table].get(update.key)
@@ -154,17 +159,17 @@ class SharedStore(Store):
         elif changed:
             self._queue(name_of(update.table, update.key), _Write(encode(held)))
 
-    def _ask(self, read: Callable[[], T], timeout: float = 0.0) -> T | None:
+    def _ask(self, read: Callable[[], T]) -> T | None:
         """What `read` returns, or `None` if the store is down or late."""
         if reading := self._start_read(read):
             with suppress(TimeoutError):
-                reading.result(max(timeout, TIMEOUT_S))
+                reading.result(TIMEOUT_S)
         return self._answer(reading) if reading else None
 
-    async def _aask(self, read: Callable[[], T], timeout: float = 0.0) -> T | None:
+    async def _aask(self, read: Callable[[], T]) -> T | None:
         if reading := self._start_read(read):
             with suppress(TimeoutError):
-                await asyncio.wait_for(asyncio.wrap_future(reading), max(timeout, TIMEOUT_S))
+                await asyncio.wait_for(asyncio.wrap_future(reading), TIMEOUT_S)
         return self._answer(reading) if reading else None
 
     def _start_read(self, read: Callable[[], T]) -> Future[T | None] | None:
@@ -214,8 +219,30 @@ class SharedStore(Store):
             self._secret = self._secret or secret
         return self._secret
 
+    def _start_counters(self) -> Future[None] | None:
+        """Calls wait for counters even while reads are late, but only at an outage's start."""
+        now = time.monotonic()
+        due = self._counters_due = min(self._counters_due, now + COUNTERS_TIMEOUT_S)
+
+        def send_until_due() -> None:
+            while True:
+                try:
+                    return self._send_counters()
+                except Exception as error:
+                    if time.monotonic() + COUNTERS_RETRY_S > due:
+                        return self._fail(error)
+                time.sleep(COUNTERS_RETRY_S)
+
+        if now < due:
+            return self._adder.submit(send_until_due)
+        if not self._down:  # the store hangs, so no error has come
+            self._fail(TimeoutError())
+        self._start_flush(REST_S)
+        return None
+
     def _send_counters(self) -> None:
         self.counters.send(self._client.add)
+        self._counters_due = math.inf
 
     def _queue(self, name: str, write: _Write) -> None:
         with self._lock:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence, Sized
 from itertools import chain
 from pathlib import Path
 
-from langcache.state.counters import Addition
+from langcache.state.counters import Addition, Totals
 from langcache.state.encoding import Change
 from langcache.state.sqlite_file import PAGE_BYTES, Connection, UnusableFileError, result_code
 
@@ -93,13 +93,13 @@ class SqliteClient:
             cells = [*chain(*rows, *expected.items()), now]
             return not rows or db.execute(statement, cells).rowcount > 0
 
-    def add(self, additions: Sequence[Addition], now: float) -> list[int]:
-        names = [name for name, _, _ in additions]
+    def add(self, additions: Sequence[Addition], now: float) -> Totals:
+        rows, names = [each[:3] for each in additions], [each.name for each in additions]
         with self._reader.use() as db:
-            db.execute(_ADD.format(_slots("(?,?,?)", additions)), [*chain(*additions), now])
+            db.execute(_ADD.format(_slots("(?,?,?)", rows)), [*chain(*rows), now])
             parts = db.execute(_TOTALS.format(_slots("?", names)), names).fetchone()[0].split(",")
         totals = dict(zip(parts[::2], map(int, parts[1::2]), strict=True))
-        return [totals[name] for name in names]
+        return [(totals[name], None) for name in names]
 
     def secret(self, offered: bytes) -> bytes | None:
         with self._reader.use() as db:

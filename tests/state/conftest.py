@@ -62,6 +62,7 @@ def server(tmp_path):
 def patient(monkeypatch):
     """A loaded test machine must not pass for a slow store."""
     monkeypatch.setattr("langcache.state.shared.TIMEOUT_S", 10)
+    monkeypatch.setattr("langcache.state.shared.COUNTERS_TIMEOUT_S", 10)
 
 
 @pytest.fixture

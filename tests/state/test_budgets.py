@@ -13,6 +13,7 @@ from langcache import Budget, BudgetExceededError, LangCache
 from langcache.clock import SystemClock
 from langcache.planning.rules import DAY
 from langcache.state import shared, sqlite_client
+from langcache.state.counters import Addition
 from langcache.state.urls import open_store
 from langcache.testing import FakeProvider
 from tests.engine.test_budgets import CLAUDE, limited, spend
@@ -26,6 +27,7 @@ LIMIT_USD, OUTPUT_TOKENS, EACH = 0.25, 500, 32
 def work(barrier, provider_url, store_url, timeout_s):
     """Make 32 calls at once in threads, and then 32 in tasks, each time under a new budget."""
     shared.TIMEOUT_S = timeout_s
+    shared.COUNTERS_TIMEOUT_S = max(timeout_s, shared.COUNTERS_TIMEOUT_S)
     with LangCache(store=store_url, budgets=[Budget(LIMIT_USD, per="wave")]) as cache:
         bare = FakeProvider().chat_model(CLAUDE, via=provider_url, max_tokens=OUTPUT_TOKENS)
         model, names = cache.wrap(bare), [f"{os.getpid()} {n}" for n in range(EACH)]
@@ -108,6 +110,7 @@ def test_in_an_outage_each_worker_may_spend_what_was_left_and_then_reports_it(
         model.invoke(text(1000, len(fake.requests))), settle(cache)
     before, down = fake.cost_usd, threading.Event()
     down.set()
+    monkeypatch.setattr(shared, "COUNTERS_TIMEOUT_S", 0.1)
     client = type(workers[0][0]._engine.store._client)
 
     def failing(method):
@@ -125,6 +128,7 @@ def test_in_an_outage_each_worker_may_spend_what_was_left_and_then_reports_it(
     assert 0.05 < fake.cost_usd <= 0.05 + (0.05 - before * 3 / 4)
     assert sum("before the timeout" in each for each in warnings()) == 2
     down.clear()
+    monkeypatch.setattr(shared, "COUNTERS_TIMEOUT_S", 10)
     for cache, _ in workers:
         cache.close()
     _, model = limited(fake, Budget(0.05), store=shared_url)
@@ -134,10 +138,56 @@ def test_in_an_outage_each_worker_may_spend_what_was_left_and_then_reports_it(
 def test_a_full_file_keeps_its_counters_until_they_expire(fake, file_url, patient, monkeypatch):
     monkeypatch.setattr(sqlite_client, "MAX_RECORDS_BYTES", 2**20)
     store, now = open_store(file_url, fake.clock), fake.clock.now()
-    store._client.add([("a", 5, now + DAY)], now)
-    fill(store, 100)
-    assert store._client.add([("a", 1, now + DAY), ("b", -2, now + DAY)], now) == [6, -2]
-    assert store._client.add([("a", 1, now + 2 * DAY)], now + DAY) == [1]
+
+    def add(amount, at):
+        return store._client.add([Addition("a", amount, at + DAY, b"")], at)[0][0]
+
+    add(5, now), fill(store, 100)
+    assert (add(-2, now), add(1, now + DAY)) == (3, 1)
+
+
+def test_a_count_is_right_after_redis_loses_an_answer_or_its_data(
+    fake, server, patient, monkeypatch
+):
+    cache, model = limited(fake, Budget(0.1), store=server.url)
+    client, lost = cache._engine.store._client, []
+    add = client.add
+
+    def loses_every_third_answer(*arguments):
+        lost.append(add(*arguments))
+        if len(lost) % 3 == 0:
+            raise TimeoutError
+        return lost[-1]
+
+    def stored():
+        return spend(limited(fake, Budget(0.1), store=server.url)[1], 100_000).spent_usd
+
+    with monkeypatch.context() as patch:
+        patch.setattr(client, "add", loses_every_third_answer)
+        for n in range(5):
+            model.invoke(text(2000, n)), settle(cache)
+    cache._engine.store.sync_counters(), cache._engine.store.sync_counters()
+    assert stored() == pytest.approx(fake.cost_usd)
+    server.client.flushall()
+    model.invoke("Hi"), cache.close()
+    assert stored() == pytest.approx(fake.cost_usd)
+
+
+def test_a_budget_is_still_shared_after_one_error_or_while_reads_fail(
+    fake, shared_url, monkeypatch
+):
+    (one, first), (other, second) = (limited(fake, Budget(0.02), store=shared_url) for _ in "ab")
+    spend(first), settle(one)
+    client, sent = other._engine.store._client, len(fake.requests)
+    add, errors = client.add, [TimeoutError()]
+
+    def fails(*arguments):
+        raise TimeoutError
+
+    monkeypatch.setattr(client, "read", fails)
+    monkeypatch.setattr(client, "add", lambda *a: fails(errors.pop()) if errors else add(*a))
+    spend(second, 4000)
+    assert len(fake.requests) == sent
 
 
 def test_many_counters_are_sent_in_batches_and_a_forked_child_sends_none_again(shared_url):
