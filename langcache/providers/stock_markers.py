@@ -32,10 +32,8 @@ def with_stock_markers(
     if (model_class.family, model_class.module) != ("anthropic", "stainless"):
         return None
     marked: dict[str, Any] = {**arguments, **_CONTROL}
-    # The middleware passes over a server tool, and a deferred one may have no marker.
-    *tools, last = arguments.get("tools") or [{}]
-    if "input_schema" in last and not last.get("defer_loading"):
-        marked["tools"] = [*tools, last | _CONTROL]
+    if tools := arguments.get("tools"):
+        marked["tools"] = _marked_tools(tools, arguments.get("tool_choice"))
     if messages and messages[0].type == "system" and messages[0].content:
         messages = [_marked(messages[0]), *messages[1:]]
     return messages, marked
@@ -49,6 +47,15 @@ def _has_markers(
     if any(isinstance(each, Mapping) and not MARKERS.isdisjoint(each) for each in holders):
         return True
     return not all(map(is_, strip_messages(messages, MARKERS - native), messages))
+
+
+def _marked_tools(tools: list[Any], choice: object) -> list[Any]:
+    """An agent that must call some tool has added the one for its answer after the middleware."""
+    at = len(tools) - 1 - (choice == {"type": "any"})
+    # The middleware passes over a server tool, and a deferred one may have no marker.
+    if at < 0 or "input_schema" not in tools[at] or tools[at].get("defer_loading"):
+        return tools
+    return [*tools[:at], tools[at] | _CONTROL, *tools[at + 1 :]]
 
 
 def _marked(message: BaseMessage) -> BaseMessage:

@@ -77,6 +77,13 @@ if __name__ == "__main__":
         child.start(), child.join()
     print(json.loads(os.environ["LANGCACHE_RUN"])["store"].removeprefix("sqlite:///"), end="")
 """
+THREADS = """
+from langchain_anthropic import ChatAnthropic
+
+model = ChatAnthropic(model="claude-sonnet-5-5")
+for n in range(8):
+    model.invoke([("system", "Be kind. " * 900), "Hi"], {"configurable": {"thread_id": n}})
+"""
 COUNTS_SIGNALS = """
 import signal, sys, time
 seen = []
@@ -141,6 +148,13 @@ def test_a_trial_sees_every_child_and_changes_nothing(place, fake, tmp_path):
     assert "3 requests" in done.stderr and "paid, in observe" in done.stderr
     assert [markers(request.body) for request in fake.requests] == [{}] * 3
     assert len(log.read_bytes().splitlines()) == 4
+
+
+def test_a_holdout_sends_some_threads_as_stock_would(place, fake, tmp_path):
+    run(place, "--holdout=0.5", "--log=calls.jsonl", code=THREADS)
+    calls = read_log((tmp_path / "calls.jsonl").read_bytes().splitlines())
+    held = [r.body for call, r in zip(calls, fake.requests, strict=True) if call.held_out]
+    assert 0 < len(held) < 8 and all({*markers(body)} == {"", "system.0"} for body in held)
 
 
 @pytest.mark.parametrize("options", [[], ["--store=sqlite:///kept.db"]])

@@ -5,6 +5,7 @@ import secrets
 
 import pytest
 from langchain.agents import create_agent
+from langchain.agents.structured_output import ToolStrategy
 from langchain_anthropic.middleware import AnthropicPromptCachingMiddleware
 from langchain_aws.middleware import BedrockPromptCachingMiddleware
 from langchain_core.messages import AIMessage, HumanMessage, SystemMessage
@@ -12,9 +13,10 @@ from langchain_openai.middleware import OpenAIPromptCachingMiddleware
 from langgraph.checkpoint.memory import InMemorySaver
 
 from benchmarks.prefixes import OLDER_ACCOUNT
-from langcache import Budget, BudgetExceededError, LangCache
+from langcache import Budget, BudgetExceededError, Compaction, LangCache
 from langcache.planning.rules import DAY
 from langcache.testing import FakeProvider, Fault, Reply
+from tests.compaction import helpers as compaction
 from tests.helpers import LOOKUP, MARKED, SYSTEM, converse, markers, text
 from tests.providers.routes import ROUTES
 
@@ -78,6 +80,58 @@ def test_a_held_out_conversation_is_sent_and_billed_as_under_stock(route, beside
     assert [each.raw for each in held.requests] == [each.raw for each in stock.requests]
     assert held.cost_usd == stock.cost_usd
     assert [held_out for _, held_out in groups(caches[0])] == [True] * 6
+
+
+@pytest.mark.parametrize("style", ["ainvoke", "stream"])
+@pytest.mark.parametrize("shape", ["plain", "blocks", "structured", "server tool"])
+@pytest.mark.parametrize(
+    "spec", ["anthropic:claude-sonnet-4-6", "bedrock_converse:us.anthropic.claude-sonnet-4-6"]
+)
+async def test_so_are_other_agents_and_styles_of_call(spec, shape, style):
+    def lookup() -> str:
+        """Look something up."""
+
+    schema = {"title": "answer", "type": "object", "properties": {}, "description": "Answer."}
+    blocks = [{"type": "text", "text": text(2000, n)} for n in range(2)]
+    search = {"type": "web_search_20250305", "name": "web_search"}
+    options = {
+        "plain": {},
+        "blocks": {"system_prompt": SystemMessage(blocks)},
+        "structured": {"tools": [lookup], "response_format": ToolStrategy(schema)},
+        "server tool": {"tools": [lookup, *[search] * spec.startswith("anthropic")]},
+    }[shape]
+    fake = FakeProvider()
+    if shape == "structured":
+        fake.respond = lambda request: Reply(tool_calls=[{"name": "answer", "args": {}}])
+    for listed in stock_middleware(), [LangCache(holdout=NEARLY_ALL).middleware()]:
+        agent = create_agent(fake.chat_model(spec), middleware=listed, **options)
+        if style == "stream":
+            list(agent.stream({"messages": text(50)}, stream_mode="messages"))
+        else:
+            await agent.ainvoke({"messages": text(50)})
+    stock, held = fake.requests
+    assert held.raw == stock.raw
+
+
+def test_a_held_out_conversation_is_compacted_only_when_it_overflows(fake):
+    cache, fake.respond = LangCache(holdout=NEARLY_ALL, clock=fake.clock), compaction.respond
+    model = cache.wrap(fake.chat_model(CLAUDE), compact=Compaction(8000, 1500, early="auto"))
+    history = compaction.chat(model.invoke, 10)
+    assert not compaction.summaries(fake)
+    fake.fail(Fault(400, message="prompt is too long: 14000 tokens > 12000 maximum"), times=1)
+    compaction.chat(model.invoke, 2, history)
+    assert (
+        len(compaction.summaries(fake)) == 1 and compaction.GIST.encode() in fake.requests[-1].raw
+    )
+    assert len(set(groups(cache))) == 1 and groups(cache)[0][1]
+
+
+def test_the_summarizer_gives_a_held_out_conversation_to_its_own_model(fake):
+    cache, model = trial(fake, NEARLY_ALL)
+    fake.respond = compaction.respond
+    summarizer = cache.summarizer(model=fake.chat_model("openai:gpt-5-nano"))
+    summarizer.invoke(converse(model, 3)[1:])
+    assert fake.requests[-1].provider == "openai" and len(set(groups(cache))) == 1
 
 
 def test_the_other_group_is_sent_as_without_a_trial():
