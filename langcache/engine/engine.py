@@ -65,7 +65,7 @@ class Engine:
         self.forecasts = Forecasts(settings, prices, store)
         self.keep_alive = None
         if settings.keep_alive:
-            self.keep_alive = KeepAlive(settings, store, ledger, digest, notices, spending)
+            self.keep_alive = KeepAlive(settings, store, ledger, digest, notices)
         self.on_close: list[Callable[[], object]] = []
         self._dialects = dialects
         self._routes: dict[tuple[str, ...], tuple[Dialect, Route]] = {}

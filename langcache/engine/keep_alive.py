@@ -12,8 +12,8 @@ from msgspec.structs import replace
 from langcache.budgets import BudgetExceededError
 from langcache.clock import Timer, schedule
 from langcache.engine.io import IO, run
-from langcache.engine.requests import Resend, SdkRequest
-from langcache.engine.spending import Estimate, Hold, Spending
+from langcache.engine.requests import Resend, SdkRequest, resent
+from langcache.engine.spending import Estimate, Hold
 from langcache.ledger.booking import new_call, send_warming
 from langcache.ledger.ledger import Ledger
 from langcache.ledger.records import Call
@@ -84,17 +84,11 @@ class KeepAlive:
     """The pauses that this process is pinging through."""
 
     def __init__(
-        self,
-        settings: Settings,
-        store: Store,
-        ledger: Ledger,
-        digest: Digest,
-        notices: WarnOnce,
-        spending: Spending | None,
+        self, settings: Settings, store: Store, ledger: Ledger, digest: Digest, notices: WarnOnce
     ) -> None:
         self._store, self._clock, self._ledger, self._notices = store, store.clock, ledger, notices
         self._digest, self._budget_usd = digest, settings.keep_alive_budget_usd
-        self._series, self._spending = Texts(store.clock, MAX_BYTES), spending
+        self._series = Texts(store.clock, MAX_BYTES)
         self._closed = False
 
     def watch(
@@ -244,25 +238,21 @@ class KeepAlive:
 
     def _ping_if_allowed(self, series: Series, reason: str) -> float | None:
         context = CallContext(origin=series.origin, kind="ping", reason=reason)
-        usd, hold = series.pause.ping_cost, None
-        if self._spending:
-            io = IO(self._clock, blocking=True)
-            hold = run(self._spending.hold(context, series.dialect.model, Estimate(usd), io))
+        usd, io = series.pause.ping_cost, IO(self._clock, blocking=True)
+        hold = run(Hold.take(context, series.dialect.model, Estimate(usd), io))
         try:
             return self._ping(series, context, hold) if self._reserve(usd) else None
         finally:
-            if hold:
-                hold.release()
+            hold.release()
 
-    def _ping(self, series: Series, context: CallContext, hold: Hold | None) -> float | None:
+    def _ping(self, series: Series, context: CallContext, hold: Hold) -> float | None:
         dialect, pause, paused = series.dialect, series.pause, series.pause.conversation
         call = new_call(context, dialect.provider, dialect.model, self._clock.now())
         call.site, call.conversation = paused.site[:8].hex(), paused.id.hex()
         call.ttl_s, call.expected_input_cost_usd = pause.entry.ttl, pause.ping_cost
-        send = partial(series.resend, msgspec.json.decode(series.body))
+        send = partial(resent, series.resend, msgspec.json.decode(series.body), call)
         send_warming(self._ledger, context, call, dialect, send, self._clock.now)
-        if hold:
-            hold.booked(call)
+        hold.booked(call)
         cost = pause.ping_cost if call.cost_usd is None else call.cost_usd
         self._store.commit([book(self._clock.now(), cost - pause.ping_cost)])
         if (call.read_tokens or 0) < pause.entry.tokens * READ_SHARE:

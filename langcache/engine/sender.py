@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 from msgspec.json import decode
@@ -15,8 +16,8 @@ from langcache.engine.fan_out import Participant, Warm
 from langcache.engine.io import IO, run
 from langcache.engine.preparation import Preparer
 from langcache.engine.repair import Repair
-from langcache.engine.requests import SdkRequest, Transmit
-from langcache.engine.spending import Estimate, Hold, Spending
+from langcache.engine.requests import SdkRequest, Transmit, request_id, resent
+from langcache.engine.spending import Estimate, Hold
 from langcache.ledger.booking import new_call, send_warming
 from langcache.ledger.records import Call
 from langcache.planning.context import CallContext, Quote
@@ -25,7 +26,6 @@ from langcache.planning.planner import Plan, keys_for, plan_request
 from langcache.planning.remedies import DROP_OPTION, Changes
 from langcache.planning.usage import Usage
 from langcache.providers.base import CannotWarmError, Json
-from langcache.providers.failures import causes_of, headers_of
 from langcache.providers.message_tokens import total
 from langcache.providers.output_limits import limit_of
 from langcache.providers.refusals import refusal_of
@@ -33,9 +33,6 @@ from langcache.providers.writer import apply_plan, as_held_out
 from langcache.records.replies import SHARD, latest_reply
 
 T = TypeVar("T")
-
-REQUEST_IDS = ("apim-request-id", "x-amzn-requestid", "request-id", "x-request-id")
-"""The headers that name a request. A cloud's comes first, since the cloud sends the invoice."""
 
 
 class Sender:
@@ -70,7 +67,6 @@ class Sender:
         )
         self._attempt: Attempt | None = None
         self._reserved: Plan | None = None
-        self._spending = None if context.mode == "off" else engine.spending
         self._hold: Hold | None = None
         self._answered = False
 
@@ -81,8 +77,8 @@ class Sender:
         waited_s = self.engine.clock.now() - began if self._fan_out.waited else 0.0
         waited_s += self.context.waited_s
         while True:
-            if self._spending:  # out here, where no SDK can take the refusal for its own failure
-                await self._hold_cost(self._spending)
+            if self.context.origin.budgets:  # here, no SDK can take a refusal for its own failure
+                await self._hold_cost()
             self.begin_attempt(waited_s)
             body = self.outgoing.body
             if self.engine.on_request:
@@ -145,26 +141,29 @@ class Sender:
 
     async def _prepare(self, began: float | None) -> None:
         """Set `outgoing`. After a fault of ours, that is the request with no more than repairs."""
-        unplanned = None
         try:
             if began is not None:
                 self._repair.begin(began)
-            self.outgoing = unplanned = self._completed(Outgoing(self._repair.body))
-            if self.context.mode != "off":
-                await self._plan(self.outgoing.given)
+            if self.context.mode != "off" and await self._plan(self._repair.body):
+                return
         except Exception as error:
-            self.outgoing = unplanned or Outgoing(self.request.body)
             self.engine.notices.fault("planning a request", error)
             self._leave()
+        try:
+            self.outgoing = self._completed(Outgoing(self._repair.body))
+        except Exception as error:
+            self.outgoing = Outgoing(self.request.body)
+            self.engine.notices.fault("planning a request", error)
 
-    async def _plan(self, body: Json) -> None:
+    async def _plan(self, body: Json) -> bool:
+        """Plan the request, and wait for any writer of its prefix. False if it has no prompt."""
         engine, fan_out, allowed = self.engine, self._fan_out, self._repair.allowed
         store, route = engine.store, self._preparer.route
         mode = self.context.mode if allowed.markers else "observe"
         reply = latest_reply(self._preparer.messages)
         context = replace(self.context, mode=mode, allowed=allowed, latest_reply=reply)
         if (prepared := await self._preparer.prepare(body, context)) is None:
-            return
+            return False
         arranged, prompt, context, appended = prepared
         if store.shared:
             fan_out.nominate(prompt)
@@ -187,8 +186,9 @@ class Sender:
         self.outgoing = self._completed(outgoing)
         if await fan_out.join(plan, self.dialect.warming_output, self._warmer) and fan_out.awaits:
             outgoing.read = plan.lookup.tokens_at(fan_out.awaits)
+        return True
 
-    async def _hold_cost(self, spending: Spending) -> None:
+    async def _hold_cost(self) -> None:
         """Count the request against the budgets until it ends, with any retries of the SDK's."""
         outgoing, plan = self.outgoing, self.outgoing.plan
         tokens = plan.quote.tokens if plan else round(total(self._preparer.messages))
@@ -198,7 +198,7 @@ class Sender:
             cost = cost._replace(input_usd=plan.expected_cost(outgoing.read))
         if self.context.kind == "prewarm":
             cost = cost._replace(max_output=self.dialect.warming_output)
-        self._hold = await spending.hold(self.context, self.dialect.model, cost, self._io)
+        self._hold = await Hold.take(self.context, self.dialect.model, cost, self._io)
 
     def _completed(self, outgoing: Outgoing) -> Outgoing:
         """Add what is no part of the cached prefix."""
@@ -244,10 +244,7 @@ class Sender:
         if self._answered:
             dropped = self.reply.dropped_thinking
             call.repaired, call.dropped_thinking = self._repair.describe(dropped)
-        for cause in causes_of(error) if error else ():
-            self.headers = self.headers or headers_of(cause)
-        call.request_id = next(filter(None, map(self.headers.get, REQUEST_IDS)), None)
-        self.headers = {}
+        call.request_id, self.headers = request_id(self.headers, error), {}
         self.calls.append(call)
         try:
             result = attempt.learn(self.request, self.reply, error, answered=self._answered)
@@ -280,21 +277,19 @@ class Sender:
 
         def warm() -> Usage | None:
             context = CallContext(origin=self.context.origin, kind="prewarm")
-            now, hold = self._io.clock.now, None
-            if self._spending:
-                cost, io = Estimate(plan.expected_cost(self.outgoing.read)), self.engine.blocking
-                try:
-                    hold = run(self._spending.hold(context, dialect.model, cost, io))
-                except BudgetExceededError:  # each waiting call is then judged as a cold one
-                    return None
+            now, cost = self._io.clock.now, Estimate(plan.expected_cost(self.outgoing.read))
+            try:
+                hold = run(Hold.take(context, dialect.model, cost, self.engine.blocking))
+            except BudgetExceededError:  # each waiting call is then judged as a cold one
+                return None
             call = new_call(context, dialect.provider, dialect.model, now())
             call.site, call.ttl_s = plan.lookup.site.key[:8].hex(), plan.ttl
             call.reason, ledger = "written once for concurrent calls", self.engine.ledger
             try:
-                return send_warming(ledger, context, call, dialect, lambda: resend(body), now)
+                send = partial(resent, resend, body, call)
+                return send_warming(ledger, context, call, dialect, send, now)
             finally:
-                if hold:
-                    hold.booked(call)
-                    hold.release()
+                hold.booked(call)
+                hold.release()
 
         return warm

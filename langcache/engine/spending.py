@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
+from functools import partial
 from typing import NamedTuple
 
 from langcache.budgets import Budget, BudgetExceededError
@@ -60,30 +61,48 @@ class Account(NamedTuple):
     name: str
 
 
+class Held(NamedTuple):
+    """What one `LangCache` counts for a request in flight."""
+
+    spending: "Spending"
+    accounts: list[Account]
+    units: int
+    site: bytes
+
+
 class Hold:
     """A request's expected cost, which its budgets count until it is released."""
 
-    def __init__(
-        self, spending: "Spending", accounts: list[Account], units: int, site: bytes
-    ) -> None:
-        self._spending, self._accounts, self._units, self._site = spending, accounts, units, site
+    def __init__(self) -> None:
+        self._held: list[Held] = []
+
+    @classmethod
+    async def take(cls, context: CallContext, model: str, cost: Estimate, io: IO) -> "Hold":
+        """Count a request against all the budgets on its run, or raise `BudgetExceededError`."""
+        hold, origin = cls(), context.origin
+        site = PRIVATE + repr((model, context.kind, origin.path, origin.source)).encode()
+        try:
+            for spending, labels in origin.budgets:
+                hold._held.append(await spending.admit(origin.thread, labels, site, cost, io))
+        except BaseException:
+            hold.release()
+            raise
+        return hold
 
     def booked(self, call: Call, *, cut_short: bool = False) -> None:
         """Take in an attempt's record. One that may have cost more counts as was expected."""
         is_unknown = call.cost_usd is None and (not call.error or _ABANDONED.search(call.error))
-        if cut_short or is_unknown or call.estimated:
-            self._spending.add(self._accounts, max(0, self._units - _units(call.cost_usd or 0)))
-        elif (tokens := call.output_tokens) is not None and not call.error:
-
-            def mean(old: float | None) -> float:
-                return tokens if old is None else old + OUTPUT_WEIGHT * (tokens - old)
-
-            self._spending.store.commit([OUTPUTS.change(self._site, mean)])
+        for spending, accounts, units, site in self._held:
+            if cut_short or is_unknown or call.estimated:
+                spending.add(accounts, max(0, units - _units(call.cost_usd or 0)))
+            elif call.output_tokens is not None and not call.error:
+                spending.store.commit([OUTPUTS.change(site, partial(_mean, call.output_tokens))])
 
     def release(self) -> None:
         """Stop counting the expected cost, once the real one has been booked."""
-        units, self._units = self._units, 0
-        self._spending.add(self._accounts, -units)
+        held, self._held = self._held, []
+        for spending, accounts, units, _ in held:
+            spending.add(accounts, -units)
 
 
 class Spending:
@@ -105,11 +124,12 @@ class Spending:
         elif call.cost_usd is None and call.input_tokens:
             self._notices.warn((UNPRICED, call.model), UNPRICED, call.model)
 
-    async def hold(self, context: CallContext, model: str, cost: Estimate, io: IO) -> Hold:
+    async def admit(
+        self, thread: str | None, labels: Mapping[str, str], site: bytes, cost: Estimate, io: IO
+    ) -> Held:
         """Count a request's expected cost, or raise `BudgetExceededError`."""
-        origin, store = context.origin, self.store
-        accounts = self._accounts(origin.thread, dict(origin.labels), store.clock.now())
-        site = PRIVATE + repr((model, context.kind, origin.path, origin.source)).encode()
+        store = self.store
+        accounts = self._accounts(thread, labels, store.clock.now())
         output = store.get(OUTPUTS, site)
         needed, held = (
             _units(cost.input_usd + cost.output_rate * min(tokens, cost.max_output))
@@ -117,11 +137,11 @@ class Spending:
         )
         with suppress(BudgetExceededError):
             await self._take(accounts, needed, held, io)
-            return Hold(self, accounts, held, site)
+            return Held(self, accounts, held, site)
         # Other workers' calls may have cost less than this process last heard.
         await io.call(store.sync_counters, store.async_counters)
         await self._take(accounts, needed, held, io)
-        return Hold(self, accounts, held, site)
+        return Held(self, accounts, held, site)
 
     def add(self, accounts: list[Account], units: int) -> None:
         """Change some counts. Other workers hear of it in the background."""
@@ -171,6 +191,10 @@ def _check(accounts: list[Account], totals: list[int], needed: int) -> None:
         if total + max(1, needed) > _units(budget.usd):
             spent, expected = total / UNITS_PER_USD, needed / UNITS_PER_USD
             raise for_caller(BudgetExceededError(budget, value, spent, expected))
+
+
+def _mean(latest: int, old: float | None) -> float:
+    return latest if old is None else old + OUTPUT_WEIGHT * (latest - old)
 
 
 def _units(usd: float) -> int:

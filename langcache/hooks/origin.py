@@ -29,6 +29,8 @@ def context_of(
     names = _without_ids(task), node, purpose, metadata.get("langcache_site")
     # The start of a run has just noted its line.
     source = _CALLER.get() if run_id else application_line() or _CALLER.get()
+    mode = engine.mode if mode is None or engine.forced_mode else _checked_mode(engine, mode)
+    labels = labels_of(metadata, engine.labels) if engine.labels else {}
     origin = Origin(
         thread=None if thread is None else str(thread),
         node=node,
@@ -38,11 +40,12 @@ def context_of(
         agent=metadata.get("lc_agent_name"),
         source=source,
         run_id=None if run_id is None else str(run_id),
-        labels=tuple(labels_of(metadata, engine.labels).items()) if engine.labels else (),
+        labels=tuple(labels.items()),
+        budgets=((engine.spending, labels),) if engine.spending and mode != "off" else (),
     )
     return CallContext(
         origin=origin,
-        mode=engine.mode if mode is None or engine.forced_mode else _checked_mode(engine, mode),
+        mode=mode,
         kind="summary" if purpose == "summarization" else "call",
         structured=structured,
     )

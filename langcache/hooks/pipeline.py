@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from langcache.engine.engine import Engine
 from langcache.engine.io import IO
 from langcache.engine.preparation import quote_request
-from langcache.engine.spending import Estimate, Hold, Spending
+from langcache.engine.spending import Estimate, Hold
 from langcache.engine.stages import ModelCall, Response, Stage, for_caller, has_tokens
 from langcache.hooks import sdk_patches
 from langcache.hooks.sdk_patches.active import ACTIVE, ActiveCall
@@ -184,8 +184,8 @@ class _Invocation:
         method, streams = await self._bound_method(outer if is_callers else None)
         # The guard can only use an answer to the caller's call, in the form that was asked for.
         kept = self._kept if outer and is_callers and outer.streams == streams else []
-        if (spending := self._engine.spending) and call.context.mode != "off":
-            await self._hold_cost(spending)
+        if call.context.origin.budgets:
+            await self._hold_cost()
         response.on_end(self._end)
         if streams:
             response.stream, response.pull = method(), self._pull
@@ -221,7 +221,7 @@ class _Invocation:
             messages, arguments = as_accepted(call.context, model_class, messages, arguments)
         return partial(method, messages, **arguments), streams
 
-    async def _hold_cost(self, spending: Spending) -> None:
+    async def _hold_cost(self) -> None:
         """Count a call against the budgets by its messages, unless a sender will by its request."""
         call = self._call
         provider, name = _names_of(call)
@@ -230,7 +230,7 @@ class _Invocation:
         tokens = total(call.messages)
         rates = self._engine.prices.rates(provider, name, round(tokens), self._began)
         cost = Estimate.uncached(tokens, rates, limit_of(call.model, call.arguments))
-        self._hold = await spending.hold(call.context, name, cost, self._io)
+        self._hold = await Hold.take(call.context, name, cost, self._io)
 
     async def _generate(self, method: Callable[[], Any], kept: list[Any]) -> None:
         response, token = self._response, ACTIVE.set(self._active)
@@ -298,6 +298,8 @@ class _Invocation:
             response.calls = [record]
             if self._hold:
                 self._hold.booked(record)
+            elif error is None:
+                sdk_patches.missed(call.model, record.model)
         # A call that was abandoned may be billed, so with no record its expected cost stays.
         if self._hold and (response.calls or isinstance(error, Exception | None)):
             self._hold.release()

@@ -124,7 +124,7 @@ def _choose(runs: list[Run]) -> Run | None:
 
 
 def shared(engine: Engine, context: CallContext, runs: Sequence[Run]) -> CallContext:
-    """Extend the context of a call that `engine` takes, so that those runs' ledgers see it too."""
+    """Extend the context of a call that `engine` takes, to those runs' ledgers and budgets."""
     origin, ledgers = context.origin, [engine.ledger]
     for run in runs:
         ledger, labels = run.handler.engine.ledger, run.context.origin.labels
@@ -132,6 +132,7 @@ def shared(engine: Engine, context: CallContext, runs: Sequence[Run]) -> CallCon
             origin = origin._replace(
                 observers=(*origin.observers, ledger.observer(dict(labels), ledgers)),
                 labels=origin.labels + (labels if ledger.shares_log_with(ledgers[0]) else ()),
+                budgets=origin.budgets + run.context.origin.budgets,
             )
             ledgers.append(ledger)
     return replace(context, origin=origin)

@@ -1,19 +1,26 @@
 """Budgets refuse a call before it is sent, in one process. tests/state has them across workers."""
 
 import asyncio
+import gc
 import pickle
 from datetime import UTC, datetime
 
 import pytest
 from langchain.agents import create_agent
+from langchain.agents.middleware import ModelFallbackMiddleware, ModelRetryMiddleware
 from langchain_core.language_models.fake_chat_models import GenericFakeChatModel
 from langchain_core.messages import AIMessage, HumanMessage
+from langchain_core.outputs import ChatGeneration, ChatResult
+from langchain_core.runnables import RunnableLambda
+from langchain_openai import ChatOpenAI
 
 from langcache import Budget, BudgetExceededError, Compaction, LangCache, Price
 from langcache.planning.rules import DAY, HOUR
 from langcache.testing import FakeProvider, Fault, Reply
+from tests.compaction.helpers import imported
 from tests.helpers import LOOKUP, SYSTEM, text
 from tests.providers.routes import ROUTES
+from tests.state.conftest import wait_until
 
 CLAUDE = "anthropic:claude-sonnet-5-5"
 FOREVER = range(1000)
@@ -65,6 +72,71 @@ async def test_every_route_raises_the_error_itself_and_sends_nothing(fake, route
     assert not fake.requests and fake.clock.now() == began
 
 
+def attached(way, cache, model):
+    """A runnable that takes a prompt, by one of the ways in."""
+    if way == "middleware":
+        agent = create_agent(model, middleware=[cache.middleware()])
+        return RunnableLambda(lambda prompt: {"messages": prompt}) | agent
+    if way == "install":
+        cache.install()
+        return model
+    return cache.wrap(model) if way == "wrap" else model.with_config(callbacks=[cache.handler])
+
+
+async def each_of(stream):
+    return [item async for item in stream]
+
+
+STYLES = {
+    "invoke": lambda model, prompt, config: model.invoke(prompt, config),
+    "ainvoke": lambda model, prompt, config: model.ainvoke(prompt, config),
+    "stream": lambda model, prompt, config: list(model.stream(prompt, config)),
+    "astream": lambda model, prompt, config: each_of(model.astream(prompt, config)),
+    "events": lambda model, prompt, config: each_of(model.astream_events(prompt, config)),
+    "batch": lambda model, prompt, config: model.batch([f"A {prompt}", f"B {prompt}"], config),
+    "abatch": lambda model, prompt, config: model.abatch([prompt], config),
+}
+
+
+@pytest.mark.parametrize("style", STYLES)
+@pytest.mark.parametrize("way", ["handler", "wrap", "middleware", "install"])
+async def test_a_threads_budget_holds_by_each_way_in_and_style(fake, way, style):
+    with LangCache(budgets=[Budget(0.02, per="thread")], clock=fake.clock) as cache:
+        model = attached(way, cache, fake.chat_model(CLAUDE, max_tokens=20))
+        with pytest.raises(BudgetExceededError):
+            for n in range(10):
+                sent = STYLES[style](model, text(2000, n), {"configurable": {"thread_id": "t"}})
+                await sent if asyncio.iscoroutine(sent) else None
+    assert 0.01 < fake.cost_usd <= 0.02 and counted(cache) == pytest.approx(fake.cost_usd)
+
+
+@pytest.mark.parametrize("layer", ["with_retry", "with_fallbacks", "retry", "fallback"])
+def test_langchains_retries_and_fallbacks_send_nothing_and_end_in_the_error(fake, layer):
+    cache = LangCache(budgets=[Budget(0)], clock=fake.clock)
+    model, backup = fake.chat_model(CLAUDE), fake.chat_model("openai:gpt-5-nano")
+    if layer == "with_retry":
+        call = cache.wrap(model.with_retry(wait_exponential_jitter=False)).invoke
+    elif layer == "with_fallbacks":
+        call = cache.wrap(model.with_fallbacks([backup])).invoke
+    else:
+        theirs = ModelRetryMiddleware() if layer == "retry" else ModelFallbackMiddleware(backup)
+        agent = create_agent(model, middleware=[theirs, cache.middleware()])
+        call = (RunnableLambda(lambda prompt: {"messages": prompt}) | agent).invoke
+    with pytest.raises(BudgetExceededError):
+        call("Hi")
+    assert not fake.requests
+
+
+@pytest.mark.parametrize("own", [[], [Budget(1, per="team")]])
+def test_a_budget_holds_when_another_cache_takes_the_call(fake, own):
+    with LangCache(budgets=[Budget(0.02, per="customer")], clock=fake.clock) as installed:
+        installed.install()
+        taker, model = limited(fake, *own)
+        assert spend(model, customer="a", team="b").value == "a"
+    assert 0.01 < fake.cost_usd <= 0.02 and counted(installed) == pytest.approx(fake.cost_usd)
+    assert counted(taker) == pytest.approx(fake.cost_usd * len(own))
+
+
 def test_each_thread_and_each_value_of_a_label_has_its_own(fake):
     cache, model = limited(fake, Budget(0.05, per="thread"), Budget(0.08, per="customer"))
     errors = [spend(model, thread_id=t, customer=c) for t, c in ("1a", "2a", "3b")]
@@ -112,6 +184,16 @@ def test_a_count_with_no_period_is_forgotten_after_45_idle_days(fake):
     fake.clock.advance(2 * DAY)
     assert spend(model, 8000, thread_id="a").spent_usd > 0.01
     assert len(cache._engine.store.counters._counters) == 1
+
+
+async def test_a_call_in_flight_at_midnight_counts_for_the_day_on_which_it_was_sent():
+    fake = FakeProvider(latency=5)
+    fake.clock.set(datetime(2030, 3, 1, 23, 59, 58, tzinfo=UTC).timestamp())
+    _, model = limited(fake, Budget(0.01, period="day"))
+    await model.ainvoke(text(2000))
+    with pytest.raises(BudgetExceededError) as refused:
+        await model.ainvoke(text(20_000))
+    assert refused.value.spent_usd == 0
 
 
 async def test_calls_in_flight_count():
@@ -200,6 +282,23 @@ def test_summaries_count(fake):
     assert counted(cache) == pytest.approx(fake.cost_usd) and fake.cost_usd <= 0.3
 
 
+@pytest.mark.parametrize("cold_model", [False, True])
+@pytest.mark.parametrize("why", ["trigger", "overflow"])
+def test_a_summary_that_is_refused_raises_the_error(fake, warnings, why, cold_model):
+    """The call itself would fit the budget. Only its summary's model is too dear."""
+    prices = {"claude-opus-5-5": Price(input=1000, output=1000)}
+    cache = LangCache(budgets=[Budget(1)], prices=prices, clock=fake.clock)
+    writer = fake.chat_model("anthropic:claude-opus-5-5")
+    trigger = 8000 if why == "trigger" else 100_000
+    compact = Compaction(trigger, 2000, **{"cold_model" if cold_model else "model": writer})
+    model = cache.wrap(writer if cold_model else fake.chat_model(CLAUDE), compact=compact)
+    if why == "overflow":
+        fake.fail(Fault(400, message="prompt is too long: 12000 tokens > 10000 maximum"))
+    with pytest.raises(BudgetExceededError):
+        model.invoke(imported(12))
+    assert len(fake.requests) == (why == "overflow" and not cold_model) and not warnings()
+
+
 def test_a_refusal_is_no_failure_of_a_route(fake, warnings):
     cache = LangCache(budgets=[Budget(0.001, per="thread")], clock=fake.clock)
     backup = fake.chat_model("openai:gpt-5-nano")  # it would fit the budget
@@ -250,6 +349,24 @@ def test_a_call_that_is_abandoned_counts_at_its_expected_cost(fake, spec):
     assert counted(cache) == pytest.approx(2 * stopped, rel=0.1)
 
 
+async def test_a_cancelled_call_and_a_dropped_stream_count_once_and_hold_nothing_more():
+    fake = FakeProvider(latency=5)
+    cache, model = limited(fake, Budget(1), model=fake.chat_model(CLAUDE, max_tokens=100))
+    task = asyncio.create_task(model.ainvoke(text(2000)))
+    while not fake.requests:
+        await asyncio.sleep(0)
+    held = counted(cache)
+    task.cancel()
+    await asyncio.gather(task, return_exceptions=True)
+    assert counted(cache) == held and fake.cost_usd <= held < 1.3 * fake.cost_usd
+    cycle = [model.stream(text(2000, 1))]
+    cycle.append(cycle), next(cycle[0])
+    del cycle
+    gc.collect()
+    wait_until(lambda: len(cache.report().calls) == 2 and counted(cache) < 2.1 * held)
+    assert counted(cache) >= fake.cost_usd
+
+
 def test_an_unpriced_model_is_not_counted_until_it_is_given_a_price(fake, warnings):
     bare = ROUTES["self-hosted"].model(fake)
     _, model = limited(fake, Budget(0.001), model=bare)
@@ -278,6 +395,17 @@ def test_so_is_a_format_that_a_supported_class_sends_unseen(fake):
     with pytest.raises(BudgetExceededError):
         model.invoke("Hi")
     assert not fake.requests
+
+
+class OwnTransport(ChatOpenAI):
+    def _generate(self, messages, **arguments):
+        usage = {"input_tokens": 2000, "output_tokens": 10, "total_tokens": 2010}
+        return ChatResult(generations=[ChatGeneration(message=AIMessage("", usage_metadata=usage))])
+
+
+def test_so_is_a_subclass_that_sends_in_its_own_way(fake):
+    bare = OwnTransport(**dict(fake.chat_model("openai:gpt-5.6-sol")))
+    assert 0.03 < spend(limited(fake, Budget(0.05), model=bare)[1]).spent_usd <= 0.05
 
 
 def test_mode_off_refuses_nothing(fake):

@@ -11,7 +11,7 @@ from langcache.engine.requests import SdkRequest
 from langcache.providers.base import without
 from langcache.providers.model_classes import ModelClass, model_class_of
 
-_seen: set[tuple[type, str]] = set()
+_seen: dict[tuple[type, str], bool] = {}
 
 
 def install(module: str, sdk: str) -> bool:
@@ -33,12 +33,15 @@ def _installed(module: str, sdk: str) -> ModuleType | None:
 
 def sees(model: Any, name: str, messages: Any) -> bool:
     """Whether the patches take a supported model's requests. Some formats of its SDK's pass by."""
-    if (type(model), name) not in _seen and (model_class := model_class_of(model.__class__)):
+    if (key := (type(model), name)) not in _seen and (kind := model_class_of(model.__class__)):
         with suppress(Exception):  # what is wrong with the call will show when it is sent
-            if build_request(model_class, model, messages, {}) is None:
-                return False
-            _seen.add((type(model), name))
-    return True
+            _seen[key] = build_request(kind, model, messages, {}) is not None
+    return _seen.get(key, True)
+
+
+def missed(model: Any, name: str) -> None:
+    """Note that a request has passed the patches by, as one of a subclass's own may."""
+    _seen[type(model), name] = False
 
 
 def build_request(

@@ -232,7 +232,9 @@ def _resender(send: Any, client: Any, name: str, request: Json, model: Any) -> R
         context = dict(template["context"])
         _limit(context, 0, PING_TIMEOUT_S)
         again = template | {"body": msgspec.json.encode(body), "context": context}
-        parsed = _checked(client, operation, *send(client, operation, again, context))
-        return msgspec.json.decode(parsed["body"].read()) if "body" in parsed else parsed
+        http, parsed = send(client, operation, again, context)
+        _checked(client, operation, http, parsed)
+        answer = msgspec.json.decode(parsed["body"].read()) if "body" in parsed else parsed
+        return answer, http.headers
 
     return resend

@@ -136,7 +136,7 @@ def _api(send: Any, client: Any, http_request: Any) -> Api:
 
 
 def _resender(api: Api, url: str, model: Any) -> Resend:
-    return partial(api, "post", f"{url}:generateContent")
+    return lambda body: (api("post", f"{url}:generateContent", body), {})
 
 
 def _tapped(response: Any, sender: Sender, use: ObjectUse | None) -> Any:

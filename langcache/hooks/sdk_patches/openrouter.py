@@ -43,7 +43,7 @@ def install(sdk: str) -> None:
     def resender(chat: Any, call: Json, model: Any) -> Resend:
         template: Json = _amended(call, {}, 0, PING_TIMEOUT_S) | {"stream": False}
         template["request"].headers["accept"] = "application/json"
-        return lambda body: checked(send(chat, **_amended(template, body, 0, None))).json()
+        return lambda body: (checked(send(chat, **_amended(template, body, 0, None))).json(), {})
 
     def read(active: ActiveCall, chat: Any, *args: Any, **call: Any) -> PendingSend | None:
         if args:

@@ -169,12 +169,17 @@ def _resender(client: Any, options: Any, absent: Any, model: Any) -> Resend:
         update=changes | dict.fromkeys(["json_data", "extra_json", "idempotency_key"])
     )
     template.post_parser, in_body = absent[1](), _has_betas(options)
+    httpx = import_module(type(client.base_url).__module__.partition(".")[0])  # or its successor
 
-    def resend(sender: Any, body: Json) -> Any:
+    def request(sender: Any, body: Json) -> Any:
         again = template.model_copy(update={"json_data": body})
         if BETAS in body and not in_body:
             again = _with_betas_in_header(sender, again)
-        return sender.request(object, again)
+        return sender.request(httpx.Response, again)
+
+    def resend(sender: Any, body: Json) -> Any:
+        response = request(sender, body)
+        return response.json(), response.headers
 
     if not asyncio.iscoroutinefunction(client.request):
         return partial(resend, client)
@@ -185,7 +190,9 @@ def _resender(client: Any, options: Any, absent: Any, model: Any) -> Resend:
     def resend_on_loop(body: Json) -> Any:
         if not loop.is_running() or on_event_loop():
             raise CannotWarmError("its only client is async, and that event loop is not free")
-        return asyncio.run_coroutine_threadsafe(resend(client, body), loop).result(PING_TIMEOUT_S)
+        sending = asyncio.run_coroutine_threadsafe(request(client, body), loop)
+        response = sending.result(PING_TIMEOUT_S)
+        return response.json(), response.headers
 
     return resend_on_loop
 
