@@ -4,39 +4,23 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from langcache.budgets import Budget, BudgetExceededError
-    from langcache.builder import build_prompt
-    from langcache.cache import LangCache
-    from langcache.compaction.errors import CompactionError
-    from langcache.compaction.settings import Compaction
-    from langcache.diagnosis.misses import Cause, Miss
-    from langcache.errors import AllRoutesFailedError, EmptyReplyError
-    from langcache.fallback.estimates import RouteEstimate
-    from langcache.fallback.model import FallbackModel
-    from langcache.ledger.alerts import Alert, AlertThresholds
-    from langcache.ledger.records import Call
-    from langcache.ledger.report import Report
-    from langcache.providers.prices import Price
-
-__all__ = [
-    "Alert",
-    "AlertThresholds",
-    "AllRoutesFailedError",
-    "Budget",
-    "BudgetExceededError",
-    "Call",
-    "Cause",
-    "Compaction",
-    "CompactionError",
-    "EmptyReplyError",
-    "FallbackModel",
-    "LangCache",
-    "Miss",
-    "Price",
-    "Report",
-    "RouteEstimate",
-    "build_prompt",
-]
+    from langcache.budgets import Budget as Budget
+    from langcache.budgets import BudgetExceededError as BudgetExceededError
+    from langcache.builder import build_prompt as build_prompt
+    from langcache.cache import LangCache as LangCache
+    from langcache.compaction.errors import CompactionError as CompactionError
+    from langcache.compaction.settings import Compaction as Compaction
+    from langcache.diagnosis.misses import Cause as Cause
+    from langcache.diagnosis.misses import Miss as Miss
+    from langcache.errors import AllRoutesFailedError as AllRoutesFailedError
+    from langcache.errors import EmptyReplyError as EmptyReplyError
+    from langcache.fallback.estimates import RouteEstimate as RouteEstimate
+    from langcache.fallback.model import FallbackModel as FallbackModel
+    from langcache.ledger.alerts import Alert as Alert
+    from langcache.ledger.alerts import AlertThresholds as AlertThresholds
+    from langcache.ledger.records import Call as Call
+    from langcache.ledger.report import Report as Report
+    from langcache.providers.prices import Price as Price
 
 # Imported on first use, so that the command line starts without LangChain.
 _HOMES = {
@@ -60,6 +44,7 @@ _HOMES = {
 }
 
 if not TYPE_CHECKING:
+    __all__ = list(_HOMES)
 
     def __getattr__(name: str) -> object:
         if name not in _HOMES:

@@ -87,9 +87,7 @@ class CompactedCall:
     def saves_money(self) -> bool:
         """Whether it may be compacted before it overflows."""
         context = self.call.context
-        return context.mode == "optimize" and not (
-            context.origin.trial and context.origin.trial.held_out
-        )
+        return context.mode == "optimize" and not context.origin.held_out
 
     async def follow_other_workers(self, io: IO) -> None:
         """Where replies have lost their records, ask the store, or else count the workers."""

@@ -35,8 +35,11 @@ class RecentCalls(NamedTuple):
 
     async def send(self, call: ModelCall, next: Next) -> Response:
         """Remember the call, and pass it on unchanged."""
-        trial = call.context.origin.trial
-        if is_conversation(call) and call.context.mode != "off" and not (trial and trial.held_out):
+        if (
+            is_conversation(call)
+            and call.context.mode != "off"
+            and not call.context.origin.held_out
+        ):
             kept, (system, history) = replace(call, messages=[*call.messages]), split(call.messages)
             size = footprint(call.messages)
             for key in _keys(call.context.origin, history):

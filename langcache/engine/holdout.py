@@ -51,8 +51,8 @@ class Holdout(NamedTuple):
             return context
         held_out = int.from_bytes(_draw(name)[:8]) < self.share * 2**64
         trial = TrialGroup(self.digest(name)[:8].hex(), held_out, self.share)
-        origin = origin._replace(trial=trial, path=origin.path + HELD_OUT * held_out)
-        return replace(context, origin=origin)
+        path = origin.path + HELD_OUT * held_out
+        return replace(context, origin=origin._replace(trial=trial, held_out=held_out, path=path))
 
     def _began_outside(self, messages: Sequence[BaseMessage]) -> bool:
         """Go by the earliest reply that can tell: an example cannot, nor one stored as text.

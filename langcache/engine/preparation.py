@@ -47,7 +47,7 @@ class Preparer(NamedTuple):
             return None
         if prompt is None:
             return None
-        if (trial := context.origin.trial) and trial.held_out:  # it has stock's markers by now
+        if context.origin.held_out:  # it has stock's markers by now
             context = replace(context, mode="observe")
         prepared = Prepared(body, prompt, context)
         if engine.settings.append_only and context.mode == "optimize":

@@ -60,8 +60,7 @@ class Sender:
         self.outgoing = Outgoing(request.body)
         self._preparer = Preparer(engine, self.dialect, route, request.account, messages, io)
         self._repair = Repair(self._preparer, request.body, context)
-        self.held_out = bool(context.origin.trial and context.origin.trial.held_out)
-        waits = context.mode == "optimize" and not self.held_out
+        waits = context.mode == "optimize" and not context.origin.held_out
         self._fan_out = Participant(
             engine.fan_out, route.key, io, waits=waits, streams=request.stream
         )
@@ -180,7 +179,7 @@ class Sender:
             outgoing.body, outgoing.added = apply_plan(
                 self.dialect, arranged, plan, engine.settings.ttl
             )
-        elif self.held_out and allowed.markers:
+        elif context.origin.held_out and allowed.markers:
             outgoing.body, outgoing.added = as_held_out(self.dialect, body, plan)
         outgoing.read = plan.lookup.warm_tokens if plan.warm else 0
         self.outgoing = self._completed(outgoing)

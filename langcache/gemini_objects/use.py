@@ -242,7 +242,7 @@ def use_of(sender: Sender, body: Json | None) -> ObjectUse | None:
 
     `body` is `None` for a request that is not ours to change.
     """
-    engine, body = sender.engine, None if sender.held_out else body
+    engine, body = sender.engine, None if sender.context.origin.held_out else body
     if body and engine.settings.gemini_cache_objects and requests.has_objects(sender.request.model):
         objects = _by_engine.get(engine) or _by_engine.setdefault(engine, CacheObjects(engine))
         return None if objects.closed else ObjectUse(objects, sender, body)

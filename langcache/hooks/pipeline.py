@@ -67,7 +67,7 @@ class Pipeline(NamedTuple):
         if stages := self.stages or own_stages(call.model):
             return await stages[0].send(call, self._replace(stages=stages[1:]))
         call = fitted(call, self.engine.settings)
-        if call.context.origin.trial and (marked := _as_stock(call)):
+        if call.context.origin.held_out and (marked := _as_stock(call)):
             try:
                 return await _Invocation(self, marked).start()
             except Exception as error:  # the markers must not fail a call that would succeed
@@ -84,7 +84,7 @@ class Pipeline(NamedTuple):
         if model_class is None or call.context.mode == "off":
             return None
         call = fitted(call, self.engine.settings)
-        call = (call.context.origin.trial and _as_stock(call)) or call
+        call = (call.context.origin.held_out and _as_stock(call)) or call
         messages, arguments = as_accepted(call.context, model_class, call.messages, call.arguments)
         try:
             request = sdk_patches.build_request(model_class, call.model, messages, arguments)
@@ -134,8 +134,7 @@ def as_accepted(
 
 def _as_stock(call: ModelCall) -> ModelCall | None:
     """A held-out call with stock's markers, if it needs them. No middleware marks a summary."""
-    trial = call.context.origin.trial
-    if not (trial and trial.held_out) or call.context.kind != "call":
+    if call.context.kind != "call":
         return None
     marked = with_stock_markers(call.model, call.messages, call.arguments)
     return marked and replace(call, messages=marked[0], arguments=marked[1])

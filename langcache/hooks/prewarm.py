@@ -34,8 +34,7 @@ async def prewarm(
         context=replace(context_outside_run(engine, metadata), kind="prewarm"),
         metadata=metadata,
     )
-    trial = call.context.origin.trial
-    if call.context.mode != "optimize" or (trial and trial.held_out):
+    if call.context.mode != "optimize" or call.context.origin.held_out:
         return None
     try:
         if await pipeline.quote(call) is None:

@@ -53,6 +53,8 @@ class Origin(NamedTuple):
     run_id: str | None = None
     labels: tuple[tuple[str, str], ...] = ()
     trial: TrialGroup | None = None
+    held_out: bool = False
+    """It is in a trial, and is to be sent as stock caching would send it."""
     observers: tuple[Callable[..., object], ...] = ()
     """Each takes the call's records, for its trace or for another `LangCache`."""
     budgets: tuple[Any, ...] = ()

@@ -7,7 +7,11 @@ from datetime import UTC, datetime
 
 import pytest
 from langchain.agents import create_agent
-from langchain.agents.middleware import ModelFallbackMiddleware, ModelRetryMiddleware
+from langchain.agents.middleware import (
+    ModelFallbackMiddleware,
+    ModelRetryMiddleware,
+    SummarizationMiddleware,
+)
 from langchain_core.language_models.fake_chat_models import GenericFakeChatModel
 from langchain_core.messages import AIMessage, HumanMessage
 from langchain_core.outputs import ChatGeneration, ChatResult
@@ -297,6 +301,20 @@ def test_a_summary_that_is_refused_raises_the_error(fake, warnings, why, cold_mo
     with pytest.raises(BudgetExceededError):
         model.invoke(imported(12))
     assert len(fake.requests) == (why == "overflow" and not cold_model) and not warnings()
+
+
+def test_so_does_a_summary_by_langchains_middleware(fake):
+    cache = LangCache(budgets=[Budget(0.015, per="customer")], clock=fake.clock)
+    theirs = SummarizationMiddleware(
+        fake.chat_model(CLAUDE),
+        trigger=("messages", 4),
+        keep=("messages", 1),
+        trim_tokens_to_summarize=None,
+    )
+    agent = create_agent(fake.chat_model(CLAUDE), middleware=[theirs, cache.middleware()])
+    with pytest.raises(BudgetExceededError):
+        agent.invoke({"messages": imported(12)[1:]}, {"metadata": {"customer": "a"}})
+    assert not fake.requests
 
 
 def test_a_refusal_is_no_failure_of_a_route(fake, warnings):
