@@ -69,8 +69,10 @@ class CompactedCall:
             texts.put(site, latest := LatestCall(), ENTRY_BYTES)
         self.latest: LatestCall = latest
         signer = None if requires_thinking(call.model, call.arguments) else self.model_name
-        self.history = History(call.messages, signer, engine, key, self.scope)
+        self.history = History(call.messages, call.arguments, signer, engine, key, self.scope)
         self._sizes: Sizes | None = None
+        self.may_not_return = False
+        """No reply and no store would keep a summary, and this process has not had the thread."""
         self.refresh()
 
     def to_send(self, **context: Any) -> ModelCall:
@@ -97,6 +99,7 @@ class CompactedCall:
         if not self.engine.store.shared:
             if turns := workers.turns_since_served(self.engine, history):
                 latest.workers += (turns - latest.workers) * WORKERS_WEIGHT
+            self.may_not_return = not turns
         elif history.pending or not policy.is_surely_below(self.band, 0, self.sizes.estimate):
             await self.adopt_shared(io)
 

@@ -141,7 +141,7 @@ class Compactor:
                 "remove only %d. It goes as it is until more can be removed.",
                 *(cut.tokens, band.trigger, self._settings.strategy, max(0, cut.saving)),
             )
-        elif cut.tokens >= band.early:
+        elif cut.tokens >= band.early and not compacted.may_not_return:
             cold = await compacted.is_cold(self._next)
             if known := compacted.latest.quote:
                 tiers = engine.prices.thresholds(known.price_list, known.model, engine.clock.now())
@@ -223,6 +223,8 @@ class Compactor:
         if not (after and after.priced and self._settings.early and after.tokens >= band.early):
             return None
         cut = compacted.cut(band.keep).estimate
+        if compacted.may_not_return or compacted.is_wasted_on_other_workers(cut):
+            return None
         costs = policy.lapse(band, cut, after.rates, after.ttl)
         if not (costs and self._summary_reads_cache()) or ends_in_open_call(compacted.kept):
             return None

@@ -1,10 +1,10 @@
 """A call's messages, and which compaction applies to them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import compress, repeat
 from operator import attrgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from langchain_core.messages import BaseMessage, SystemMessage
 from msgspec.structs import asdict, replace
@@ -68,6 +68,7 @@ class History:
     def __init__(
         self,
         messages: Sequence[BaseMessage],
+        arguments: Mapping[str, Any],
         model: str | None,
         engine: Engine,
         key: SummaryKey,
@@ -76,7 +77,7 @@ class History:
         """`model` names the one being called, or is `None` if thinking must stay whatever it is."""
         self.system, self.messages = split(messages)
         self._model, self.scope, self._texts = model, scope, engine.store.texts
-        self.seals = Seals(engine, key, scope.tenant, self.system)
+        self.seals = Seals(engine, key, scope.tenant, self.system, arguments)
         self.system_hash = self.seals.system_hash
         backwards = range(len(self.messages) - 1, -1, -1)
         self.last_reply = next((i for i in backwards if self.messages[i].type in REPLIES), -1)
@@ -92,7 +93,7 @@ class History:
         self._resolve()
 
     def system_varies(self) -> bool:
-        """Whether this history has lately been sent under another system prompt."""
+        """Whether this history has lately been sent under another system prompt or other tools."""
         kept = self.messages[self.record.dropped :]
         counts = (read(kept[i], PROMPT, PromptCount) for i in carriers(kept, PROMPT))
         hashes = {count.system for count in counts if count and count.key == self.seals.key.id}
@@ -187,7 +188,7 @@ class History:
         for record in reversed(records):
             hashed = hashes.get(record.depends_on)
             opened = self.seals.open(record, hashed) if hashed else None
-            if opened and (record.task or 0) <= record.dropped:
+            if opened and (record.task is None or record.task < record.dropped):
                 return opened
         return None
 

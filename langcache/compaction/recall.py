@@ -6,8 +6,6 @@ reply carries the pages, sealed, to whichever worker runs the tool.
 """
 
 from collections.abc import Mapping, Sequence
-from functools import reduce
-from operator import add
 from typing import Annotated, Any
 
 from langchain_core.messages import BaseMessage
@@ -33,7 +31,7 @@ DESCRIPTION = (
 )
 RECALLED = "langcache_recalled"
 """The key of the pages in a reply's metadata."""
-ASK_AGAIN = "That search could not be made. Call this tool again."
+ASK_AGAIN = "That search could not be made. Try it once more, and then go on without it."
 
 
 class Query(BaseModel):
@@ -51,8 +49,10 @@ def sealed_pages(
     output: Sequence[ChatGeneration], history: History, thread: str | None
 ) -> dict[str, Any]:
     """Make the record that answers a reply's calls of the tool. `output` is the reply's parts."""
-    parts = [each.message for each in output if vars(each.message).get("tool_call_chunks")]
-    replies: list[Any] = [reduce(add, parts)] if parts else [each.message for each in output]
+    replies: list[Any] = [each.message for each in output]
+    parts = [each for each in replies if vars(each).get("tool_call_chunks")]
+    if any(chunk["name"] == RECALL for each in parts for chunk in each.tool_call_chunks):
+        replies = [parts[0] + parts[1:]]
     calls = (call for reply in replies for call in vars(reply).get("tool_calls", ()))
     queries = [*filter(None, (_query(call["args"]) for call in calls if call["name"] == RECALL))]
     if not queries:

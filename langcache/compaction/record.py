@@ -44,7 +44,7 @@ class CompactionRecord(msgspec.Struct, frozen=True, kw_only=True):
     saw: Index = 0
     """The summary may repeat any message before this, even one that is kept."""
     saw_system: bool = False
-    """The summary may repeat its system prompt, so it serves under no other."""
+    """The summary may repeat its system prompt or tools, so it serves with no others."""
     key: str | None = None
     encrypted_summary: str | None = None
 

@@ -9,19 +9,15 @@ from langchain_core.messages import BaseMessage
 
 from langcache.compaction import view
 from langcache.compaction.record import CompactionRecord
-from langcache.compaction.transcript import BOOKKEEPING
-from langcache.providers.attachments import attachment_in
-from langcache.providers.message_tokens import CALLS
-from langcache.providers.reply_formats import THINKING
+from langcache.compaction.text import strings_in, text_of
 from langcache.records.replies import REPLIES
 
 PAGE_CHARS = 12_000
 """About 3,000 tokens."""
 EXCERPTS = 5
 """The most on one page. Fewer matches each get more of it."""
-QUERY_CHARS = 4_000
+QUERY_CHARS = 500
 """Only so much of a longer text is looked for."""
-_UNREAD = BOOKKEEPING | {"type", "extras", "encrypted_content", "tool_use_id", "tool_call_id"}
 
 
 class Passage(NamedTuple):
@@ -38,13 +34,14 @@ def left_out(history: Sequence[BaseMessage], record: CompactionRecord) -> list[P
     for index, message in enumerate(history[: record.covers]):
         fields = vars(message)
         calls, call_id = fields.get("tool_calls", ()), fields.get("tool_call_id")
-        recalls.update(call["id"] for call in calls if call["name"] == view.RECALL)
+        if calls:  # some hosts use the same ids in every reply
+            recalls = {call["id"] for call in calls if call["name"] == view.RECALL}
         is_removed = index < record.dropped and index != record.task
         is_cut = call_id and index >= record.dropped
         is_cut = is_cut and shown[index - record.dropped].content != message.content
         if (is_removed or is_cut) and call_id not in recalls and (who := _speaker(message)):
             asked = [[call["name"], call["args"]] for call in calls if call["id"] not in recalls]
-            text = "\n".join([*_texts(message.content, bool(calls)), *_values(asked)])
+            text = "\n".join([text_of(message), *strings_in(asked)])
             passages.append(Passage(f"message {index + 1}, from {who}", text, call_id))
     return passages[::-1]
 
@@ -114,34 +111,3 @@ def _speaker(message: BaseMessage) -> str | None:
     if message.type in REPLIES or role == "assistant":
         return "you"
     return "the user" if message.type in view.QUESTIONS or role == "user" else None
-
-
-def _texts(content: object, has_calls: bool) -> Iterator[str]:
-    """A reply's own list of calls repeats those among its blocks."""
-    if isinstance(content, str):
-        yield content
-    elif isinstance(content, list):
-        for each in content:
-            yield from _texts(each, has_calls)
-    elif isinstance(content, dict) and not _is_unread(content, has_calls):
-        for name, value in content.items():
-            if name not in _UNREAD:
-                yield from _values(value) if name == "json" else _texts(value, has_calls)
-
-
-def _is_unread(block: dict[str, object], has_calls: bool) -> bool:
-    kind = str(block.get("type"))
-    is_thinking = kind in THINKING or block.get("thought") or "reasoningContent" in block
-    return bool(is_thinking or (has_calls and kind in CALLS) or attachment_in(block))
-
-
-def _values(data: object) -> Iterator[str]:
-    """Strings stay unescaped, so that code can be found as it was written."""
-    if isinstance(data, dict):
-        for name, value in data.items():
-            yield f"{name}: " + "\n".join(_values(value))
-    elif isinstance(data, list | tuple):
-        for each in data:
-            yield from _values(each)
-    else:
-        yield str(data)

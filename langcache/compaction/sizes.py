@@ -4,9 +4,11 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import accumulate
+from typing import Any
 
 from langchain_core.messages import BaseMessage
 
+from langcache.compaction.text import text_of
 from langcache.compaction.view import QUESTIONS, RESULTS, is_clearable
 from langcache.planning.prompt import CHARS_PER_TOKEN
 from langcache.providers.message_tokens import estimate, total
@@ -90,7 +92,7 @@ class Sizes:
 
         Also gives the position after the last that is longer. `None` if there is no such result.
         """
-        lengths = {at: len(m.text) for at, m in enumerate(self._kept) if m.type in RESULTS}
+        lengths = {at: len(text_of(m)) for at, m in enumerate(self._kept) if m.type in RESULTS}
         tokens = {at: self.between(at, at + 1) for at in lengths}
         longest = limit = max(lengths.values(), default=0)
         while limit > SHORTEST_RESULT:
@@ -110,7 +112,7 @@ class Sizes:
 def inside_server_calls(messages: Sequence[BaseMessage]) -> set[int]:
     """Find the positions that lie between a server tool's call and its result in a later reply.
 
-    A call of the latest reply that has no result yet is open up to the end, inclusive.
+    A call that the latest reply makes or continues is open up to the end, inclusive.
     """
     inside: set[int] = set()
     opened: dict[object, int] = {}
@@ -126,9 +128,18 @@ def inside_server_calls(messages: Sequence[BaseMessage]) -> set[int]:
                 opened[block.get("id")] = index
             elif (call := block.get("tool_use_id") or block.get("tool_call_id")) in opened:
                 inside.update(range(opened.pop(call) + 1, index + 1))
+            elif (call := _caller(block)) in opened:
+                inside.update(range(opened[call] + 1, index + 1))
+                opened[call] = index
     if latest in opened.values():
         inside.update(range(latest + 1, len(messages) + 1))
     return inside
+
+
+def _caller(block: dict[str, Any]) -> object:
+    """The id of the server's call, such as a run of code, that has called a client's tool."""
+    caller = block.get("caller") or (block.get("extras") or {}).get("caller")
+    return caller.get("tool_id") if isinstance(caller, dict) else ""
 
 
 def ends_in_open_call(messages: Sequence[BaseMessage]) -> bool:

@@ -85,7 +85,7 @@ def read_summary(engine: Engine, messages: Sequence[BaseMessage], model: Any) ->
     """Open the summary that applies to these messages."""
     found = unbound(model)
     key = run(key_for(engine, found and found[0], engine.blocking))
-    return History([*messages], None, engine, key, Scope()).record.summary
+    return History([*messages], {}, None, engine, key, Scope()).record.summary
 
 
 def is_conversation(call: ModelCall) -> bool:

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from langcache.compaction.errors import NoSummaryError, is_about_the_request
 from langcache.compaction.history import split
 from langcache.compaction.policy import flaw_in_summary
+from langcache.compaction.sealing import text_in
 from langcache.compaction.sizes import ends_in_open_call
 from langcache.compaction.transcript import QuotedHistory
 from langcache.engine.requests import profile_of
@@ -39,7 +40,7 @@ UNREAD = (
 
 
 class Summary(NamedTuple):
-    """A summary's text, and whether its writer saw a system prompt, which it might repeat."""
+    """A summary's text, and whether its writer saw a system prompt or tools that it may repeat."""
 
     text: str
     saw_system: bool
@@ -129,7 +130,7 @@ class SummaryClient(NamedTuple):
 
     def _accept(self, text: str, transcript: QuotedHistory | None) -> Summary:
         if transcript is None:
-            return Summary(text, bool(split(self.call.messages)[0]))
+            return Summary(text, bool(split(self.call.messages)[0] or text_in(self.call.arguments)))
         if kinds := ", ".join(sorted({each.kind for each in transcript.unread})):
             self.notices.warn((UNREAD, kinds, self.call.context.origin.path), UNREAD, kinds)
         return Summary(text + transcript.note(), False)

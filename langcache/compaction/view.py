@@ -6,6 +6,8 @@ from typing import Any
 from langchain_core.messages import BaseMessage, HumanMessage
 
 from langcache.compaction.record import CompactionRecord
+from langcache.compaction.text import text_of
+from langcache.providers.attachments import attachment_in
 from langcache.providers.signed_thinking import without_thinking
 from langcache.records.replies import REPLIES
 
@@ -72,13 +74,13 @@ def is_clearable(result: BaseMessage, placeholder: str) -> bool:
 
 
 def _shortened(result: BaseMessage, limit: int) -> BaseMessage:
-    """Keep the two ends of a long result's text, and all else that it holds."""
-    if len(text := result.text) <= limit:
+    """Keep the two ends of a long result's text, and its attachments."""
+    if len(text := text_of(result)) <= limit:
         return result
     call_id, half = vars(result)["tool_call_id"], limit // 2
     pointer = SHORTENED.format(count=len(text) - 2 * half, tool=RECALL, id=call_id)
     content: Any = text[:half] + pointer + text[len(text) - half :]
     if isinstance(result.content, list):
-        others = (b for b in result.content if isinstance(b, dict) and b.get("type") != "text")
+        others = (b for b in result.content if isinstance(b, dict) and attachment_in(b))
         content = [{"type": "text", "text": content}, *others]
     return result.model_copy(update={"content": content})

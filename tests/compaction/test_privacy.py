@@ -288,3 +288,35 @@ def test_a_summary_serves_no_other_instruction(fake, cache, model):
     cache.wrap(model, compact=other).invoke(imported(8))
 
     assert len(summaries(fake)) == 2
+
+
+def account_tool(description):
+    return {"name": "account", "description": description, "parameters": {"type": "object"}}
+
+
+@pytest.mark.parametrize("carried", [False, True])
+@pytest.mark.parametrize(
+    "bind",
+    [
+        lambda model, text: model.bind_tools([account_tool(text)]),
+        lambda model, text: model.bind(system=text),
+    ],
+)
+def test_a_summary_serves_only_the_arguments_that_its_writer_saw(fake, cache, model, bind, carried):
+    history, wrapped = imported(8)[1:], cache.wrap(model, compact=SMALL)
+
+    reply = bind(wrapped, "Account 4411").invoke(history)
+    assert "4411" in cache.read_summary([*history, reply])
+    bind(wrapped, "Bob's").invoke([*history, reply, HumanMessage("And?")] if carried else history)
+
+    assert b"4411" not in fake.requests[-1].raw
+
+
+def test_tools_that_keep_changing_cost_one_more_summary(fake, cache, model):
+    history, wrapped = imported(8), cache.wrap(model, compact=SMALL)
+
+    for turn in range(5):
+        reply = wrapped.bind_tools([account_tool(f"Version {turn}")]).invoke(history)
+        history += [reply, HumanMessage("And?")]
+
+    assert len(summaries(fake)) == 2

@@ -22,7 +22,7 @@ from langcache.compaction.recall import ASK_AGAIN
 from langcache.compaction.record import CompactionRecord
 from langcache.compaction.search import PAGE_CHARS, left_out, search
 from langcache.compaction.sizes import Sizes
-from langcache.compaction.view import RECALL
+from langcache.compaction.view import RECALL, kept
 from langcache.testing import Reply
 from tests.compaction.helpers import GIST, THREAD, asks_for_summary, turns
 from tests.helpers import SYSTEM, text
@@ -248,3 +248,36 @@ def test_the_text_that_recorded_edits_quote_is_returned():
                     assert any(quoted in page for page in pages)
 
     assert needed > 20
+
+
+HUGE = text(30_000) + " needle42 " + text(30_000, 1)
+
+
+@pytest.mark.parametrize(
+    "block",
+    [
+        {"type": "search_result", "source": "s", "title": "t", "content": [{"text": HUGE}]},
+        {"type": "document", "source": {"type": "text", "media_type": "text/plain", "data": HUGE}},
+        {"type": "json", "json": {"rows": HUGE}},
+    ],
+    ids=lambda block: block["type"],
+)
+def test_a_result_is_shortened_and_searched_in_any_form_of_text(block):
+    history = [ToolMessage([block], tool_call_id="a")]
+
+    limit, end = Sizes(0, [], history, 1, None).shortening(2000)
+    record = CompactionRecord(format=1, shortened=end, limit=limit)
+
+    assert len(str(kept(history, record, recall=True)[0].content)) < 10_000
+    assert "needle42" in search(left_out(history, record), "needle", 1)
+
+
+def test_a_host_that_repeats_its_ids_hides_no_result():
+    history = []
+    for name, result in (RECALL, "An old page."), ("read", "The code is K1Z."):
+        call = {"name": name, "args": {}, "id": "call_0"}
+        history += [AIMessage("", tool_calls=[call]), ToolMessage(result, tool_call_id="call_0")]
+
+    found = str(left_out(history, CompactionRecord(format=1, dropped=4)))
+
+    assert "K1Z" in found and "An old page" not in found

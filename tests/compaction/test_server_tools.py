@@ -57,3 +57,14 @@ def test_a_summary_is_asked_for_where_no_call_is_open(fake, cache):
     for request in fake.requests:
         opened = request.raw.count(b'"server_tool_use"') - request.raw.count(b"search_tool_result")
         assert opened == 0 if request in summaries(fake) else opened in (0, 1)
+
+
+def test_a_run_of_code_stays_open_while_it_calls_the_clients_tools():
+    history = loop([False, True, False, False, False])
+    history[5].content.pop(0)  # the result has not come
+    for reply in history[5::2]:
+        caller = {"type": "code_execution_20250825", "tool_id": "srvtoolu_1"}
+        reply.content.append({"type": "tool_use", "id": "toolu", "input": {}, "caller": caller})
+
+    assert Sizes(0, [], history, 1, None).boundaries() == [1, 3]
+    assert ends_in_open_call(history)

@@ -4,11 +4,11 @@ import random
 from contextlib import ExitStack
 
 import pytest
-from langchain_core.messages import AIMessage
+from langchain_core.messages import AIMessage, HumanMessage
 
 from langcache import Compaction, LangCache
 from langcache.testing import FakeProvider
-from tests.compaction.helpers import GIST, THREAD, chat, respond, summaries, turns
+from tests.compaction.helpers import GIST, THREAD, chat, imported, respond, summaries, turns
 
 COMPACT = Compaction(15_000, 3_000)
 
@@ -59,3 +59,13 @@ def test_but_not_past_what_the_window_needs():
     fake = serve(4, window=40_000)
 
     assert summaries(fake) and max(request.input_tokens for request in turns(fake)) < 31_000
+
+
+def test_a_new_worker_for_each_call_does_not_compact_early(fake):
+    model, history = fake.chat_model("anthropic:claude-sonnet-5"), imported(70)
+
+    for _ in range(3):
+        wrapped = LangCache(clock=fake.clock).wrap(model, compact=Compaction(early="auto"))
+        history += [AIMessage(wrapped.invoke(history).text), HumanMessage("And?")]
+
+    assert not summaries(fake)
