@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from langchain_core.messages import BaseMessage
 from langchain_core.outputs import ChatGeneration
 
+from langcache.budgets import BudgetExceededError
 from langcache.compaction.call import CompactedCall
 from langcache.compaction.compactor import Compactor
 from langcache.compaction.history import History, Scope
@@ -34,6 +35,8 @@ class CompactionStage(NamedTuple):
         compactor = Compactor(compacted, next)
         try:
             await compactor.compact_if_due()
+        except BudgetExceededError:
+            raise
         except Exception as error:  # an earlier compaction still applies
             self.engine.notices.fault("compacting", error)
         while True:
@@ -82,7 +85,7 @@ def read_summary(engine: Engine, messages: Sequence[BaseMessage], model: Any) ->
     """Open the summary that applies to these messages."""
     found = unbound(model)
     key = run(key_for(engine, found and found[0], engine.blocking))
-    return History([*messages], None, engine, key, Scope()).record.summary
+    return History([*messages], {}, None, engine, key, Scope()).record.summary
 
 
 def is_conversation(call: ModelCall) -> bool:
