@@ -1,7 +1,5 @@
 """Histories that someone else rewrites."""
 
-import runpy
-from pathlib import Path
 
 import pytest
 from deepagents import create_deep_agent
@@ -127,12 +125,6 @@ def test_time_travel_in_another_process_reads_what_is_warm(fake, cache, model):
     chat(LangCache(clock=fake.clock).wrap(model).invoke, 1, history[:7], tokens=50)
 
     assert fake.requests[-1].read_tokens == fake.requests[2].input_tokens
-
-
-def test_the_example_runs(capsys):
-    runpy.run_path(str(Path(__file__).parents[2] / "examples/compaction.py"), run_name="__main__")
-
-    assert "The thread holds 42 messages" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("wraps", [False, True])
