@@ -14,6 +14,7 @@ from langchain_core.messages import HumanMessage
 from langcache import LangCache
 from langcache.planning.rules import DAY
 from langcache.planning.tables import Table
+from langcache.state.counters import Addition
 from langcache.state import sqlite_client, sqlite_file
 from langcache.state.urls import open_store
 from langcache.testing import VirtualClock
@@ -78,7 +79,7 @@ def test_format_1_opens(path, store, warnings):
     assert stored(store, Table("sample", Sample, 10, DAY)) == Sample(7, ["a"])
     assert stored(store) is None, "its value is not MessagePack"
     assert store.shared_secret() == bytes(range(32))
-    assert store._client.add([("spent", 1, 4e9)], store.clock.now()) == [8]
+    assert store._client.add([Addition("spent", 1, 4e9, b"")], store.clock.now()) == [(8, None)]
     store.commit(ADD_ONE)
     flushed(store)
     assert stored(open_store(f"sqlite:///{path}", store.clock)) == 1 and warnings() == []
