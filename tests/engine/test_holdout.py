@@ -208,6 +208,7 @@ def test_a_greeting_or_another_mode_is_outside(fake):
     reply = model.invoke([SYSTEM, HumanMessage("Hello")])
     model.invoke("Hi", thread("t", langcache_mode="observe"))
     assert groups(cache) == [(None, None)] * 2 and "langcache_trial" not in reply.response_metadata
+    assert cache.report().trial.needed, "the report shows the trial before anyone has joined it"
 
 
 @pytest.mark.older_account

@@ -14,8 +14,8 @@ from langchain_core.messages import HumanMessage
 from langcache import LangCache
 from langcache.planning.rules import DAY
 from langcache.planning.tables import Table
-from langcache.state.counters import Addition
 from langcache.state import sqlite_client, sqlite_file
+from langcache.state.counters import Addition
 from langcache.state.urls import open_store
 from langcache.testing import VirtualClock
 from tests.helpers import SYSTEM, converse
