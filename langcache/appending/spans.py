@@ -58,7 +58,7 @@ class SystemText:
     @cached_property
     def lines(self) -> list[str]:
         """Each with the character that ends it. The first often says who the model is, and more."""
-        lines = []
+        lines: list[str] = []
         for number, line in enumerate(self.whole.splitlines(keepends=True)):
             lines += _SENTENCE_END.split(line) if number == 1 or len(line) > LONG_LINE else [line]
         return lines
