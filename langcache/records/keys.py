@@ -23,7 +23,7 @@ class ReplyKey:
     """What is derived from one key. Without one, nothing can be sealed."""
 
     def __init__(self, material: bytes | None) -> None:
-        self.sealer = Sealer(material, b"langcache appended record 2") if material else None
+        self.sealer = Sealer(material, b"langcache appended, format 2") if material else None
         derived = blake2b(material or b"", person=b"langcache tags").digest()
         self.suffix = derived[:4].hex() if material else NO_SUFFIX
         """Of the tag around appended text, which a user must not be able to guess."""
