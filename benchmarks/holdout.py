@@ -1,8 +1,9 @@
 """How often a holdout's 95% interval holds the true ratio, in simulated trials.
 
-python -m benchmarks.holdout [TRACE...] [--trials 400]
+python -m benchmarks.holdout [TRACE...] [--trials 100]
 
-Traces of the same name make one set of costs. Without any, the costs are made up.
+Traces of the same name make one set of costs. Without any, the costs are made up. The cheaper
+group's costs are lowered by a chosen ratio, or else are the same sessions' at the 1-hour TTL.
 """
 
 import argparse
@@ -28,7 +29,7 @@ SHAPES: dict[str, Callable[[random.Random], float]] = {
         rng.uniform(0.5, 1.5) * (30 if rng.random() < 0.05 else 1)
     ),
 }
-SHARES, RATIOS, HELD_OUT = (0.1, 0.5), (1, 1.1, 2), (25, 50, 200)
+SHARES, RATIOS, HELD_OUT = (0.1, 0.5), (1, 2), (25, 50, 200)
 
 Costs = Sequence[tuple[float, float]]  # of each conversation, with stock caching and with ours
 
@@ -72,17 +73,21 @@ def coverage(costs: Costs, share: float, held_out: int, trials: int) -> tuple[fl
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("traces", nargs="*", type=Path)
-    parser.add_argument("--trials", type=int, default=400)
+    parser.add_argument("--trials", type=int, default=100)
     options = parser.parse_args()
     recorded = defaultdict(list)
     for path in options.traces:
-        recorded[path.name.partition(".")[0]] += [fixed_cost(c, 300) for c in load(path, 0.05)]
+        recorded[path.name.partition(".")[0]] += load(path, 0.05)
+    stock = {name: [fixed_cost(c, 300) for c in each] for name, each in recorded.items()}
     rows = []
-    for name, stock in (recorded or {shape: made_up(shape) for shape in SHAPES}).items():
-        for ratio in RATIOS:
-            costs = with_gain(stock, ratio)
+    for name, bills in (stock or {shape: made_up(shape) for shape in SHAPES}).items():
+        cases = {str(ratio): with_gain(bills, ratio) for ratio in RATIOS}
+        if hourly := [fixed_cost(c, 3600) for c in recorded[name]]:
+            cases[f"{sum(bills) / sum(hourly):.2f}, by TTL"] = list(zip(bills, hourly, strict=True))
+        for ratio, costs in cases.items():
             found = [coverage(costs, s, n, options.trials) for s in SHARES for n in HELD_OUT]
-            rows.append([name, str(ratio), *(f"{held:.1%} ({by:.2f})" for held, by in found)])
+            label = f"{name} ({len(bills):,})"
+            rows.append([label, ratio, *(f"{held:.0%} ({by:.2f})" for held, by in found)])
     print(
         f"Coverage, and the factor to each side. A ratio needs {MIN_CONVERSATIONS} in each group."
     )

@@ -13,15 +13,17 @@ from pathlib import Path
 
 from langcache.diagnosis.misses import Cause, Miss
 from langcache.ledger.alerts import Alerts
-from langcache.ledger.log import CallLog
+from langcache.ledger.log import as_line
 from langcache.ledger.metrics import Metrics
 from langcache.ledger.records import Call
 
 REPORT = [sys.executable, "-c", "from langcache.cli import main; main()", "report"]
 CONCURRENT_THREADS = 200
+MODELS = "claude-sonnet-5-5", "claude-sonnet-4-6", "claude-haiku-4-5"
+"""They have prices, so that keep-alive and compaction are forecast."""
 
 
-def traffic(count: int, seed: int) -> Iterator[Call]:
+def traffic(count: int, seed: int, holdout: float | None = None) -> Iterator[Call]:
     """Interleaved conversations of about five turns. One call in ten is a miss."""
     rng, causes = random.Random(seed), list(Cause)
     for number in range(count):
@@ -33,10 +35,11 @@ def traffic(count: int, seed: int) -> Iterator[Call]:
             miss = Miss(cause=rng.choice(causes), place=place, lost_tokens=read, lost_usd=0.1)
             read = 0
         spent = read * 0.1e-6 + (tokens - read) * 2.5e-6
+        trial = {"trial_unit": f"{thread:016x}", "held_out": thread % 100 < 100 * (holdout or 0)}
         yield Call(
             at=1.8e9 + number / 2,
             provider="anthropic",
-            model=f"model-{thread % 3}",
+            model=MODELS[thread % 3],
             thread=f"thread-{thread}",
             node=f"node-{thread % 7}",
             mode="optimize",
@@ -54,6 +57,8 @@ def traffic(count: int, seed: int) -> Iterator[Call]:
             append_only_input_cost_usd=spent,
             miss=miss,
             duration_s=rng.random(),
+            holdout=holdout,
+            **(trial if holdout else {}),
         )
 
 
@@ -66,19 +71,28 @@ def measure(*arguments: str | Path) -> tuple[float, float]:
     return usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024
 
 
+def write_log(path: Path, calls: Iterator[Call]) -> None:
+    with path.open("wb") as file:
+        file.writelines(map(as_line, calls))
+
+
 def report_rows(lines: int, seed: int, folder: Path) -> Iterator[str]:
     path = folder / f"{lines}.jsonl"
-    log = CallLog(path)
-    for call in traffic(lines, seed):
-        log(call)
+    write_log(path, traffic(lines, seed))
     start = time.process_time()
     with path.open("rb") as file:
         for line in file:
             json.loads(line)
     parsing = time.process_time() - start
-    outputs = {"terminal": [], "--by": ["--by", "customer"], "--html": ["--html", f"{path}.html"]}
-    for name, options in outputs.items():
-        seconds, megabytes = measure(path, *options)
+    trial = folder / "trial.jsonl"
+    write_log(trial, traffic(lines, seed, holdout=0.1))
+    for name, arguments in {
+        "terminal": [path],
+        "terminal, with a holdout": [trial],
+        "--by": [path, "--by", "customer"],
+        "--html": [path, "--html", f"{path}.html"],
+    }.items():
+        seconds, megabytes = measure(*arguments)
         yield f"| {lines:,} | {name} | {seconds:.1f} | {seconds / parsing:.2f} | {megabytes:.0f} |"
 
 
@@ -99,7 +113,7 @@ def main() -> None:
     print("| Lines | Output | CPU seconds | Times `json.loads` alone | Peak MB |")
     print("|--:|---|--:|--:|--:|")
     with tempfile.TemporaryDirectory() as folder:
-        for lines in options.lines // 100, options.lines // 3, options.lines:
+        for lines in options.lines // 100, options.lines:
             print(*report_rows(lines, options.seed, Path(folder)), sep="\n", flush=True)
     print("\n| Sink | Microseconds for a call |\n|---|--:|", *sink_rows(options.seed), sep="\n")
 

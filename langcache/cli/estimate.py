@@ -89,8 +89,7 @@ def estimate(
 
 
 def _lines(shape: "SteadyConversation", rows: "Sequence[Estimate]") -> Iterator[str]:
-    from langcache.ledger.reports.text import counted
-    from langcache.ledger.table import as_text, printable
+    from langcache.ledger.table import as_text, counted, printable
 
     growth = f" and growing by {shape.growth_tokens:,}" if shape.growth_tokens else ""
     yield (

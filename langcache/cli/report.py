@@ -63,7 +63,7 @@ def replayed(calls: "Sequence[Call]") -> Mapping[str, float | None]:
     "--csv",
     "as_csv",
     is_flag=True,
-    help="Print a row of CSV for each group, by default each day and model.",
+    help="Print a row of CSV for each group, by default each day, model and provider.",
 )
 @click.option("--json", "as_json", is_flag=True, help="Print JSON instead of tables.")
 @click.option(
@@ -93,7 +93,7 @@ def report(
     if as_csv and (as_json or before):
         raise click.UsageError("--csv goes with neither --json nor --before.")
     if as_csv and not by:  # as providers export their usage
-        by = "day", "model"
+        by = "day", "model", "provider"
     _check_period(since, until)
     if html:
         _check_page(html, logs)

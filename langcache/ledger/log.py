@@ -18,9 +18,12 @@ FORMAT = 2
 _OPENING = b'{"format":%d,' % FORMAT
 _ANY_OPENING = re.compile(rb'\{"format":\d')
 _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
-_UNUSED = b',"trial_unit":null,"holdout":null', b',"no_estimate":null,"estimated":false'
-"""Fields that few records use, and that the others' lines go without."""
 TORN_AFTER_MS = 100
+
+
+def as_line(call: Call) -> bytes:
+    """Encode a record as a line of the log."""
+    return _OPENING + msgspec.json.encode(call)[1:] + b"\n"
 
 
 class CallLog:
@@ -36,9 +39,7 @@ class CallLog:
         self._torn_size = 0
 
     def __call__(self, call: Call) -> None:
-        line = _OPENING + msgspec.json.encode(call)[1:] + b"\n"
-        for unused in _UNUSED:
-            line = line.replace(unused, b"", 1)
+        line = as_line(call)
         # Opened for each line, so that the file can be rotated under a running process.
         with self.path.open("a+b", buffering=0) as file:
             if file.seekable() and (size := file.tell()):

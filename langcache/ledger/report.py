@@ -36,6 +36,10 @@ NOTHING_SEEN = (
     "thread drops the context. cache.wrap(model) and cache.install() survive both."
 )
 NO_ESTIMATE = "Calls with no estimate"
+OUTSIDE_TRIAL = (
+    "Calls outside the trial, since their conversation was under way, could not be told apart, "
+    "or was not in mode optimize"
+)
 COLUMNS = ("calls", "input\ntokens", "hit\nrate", "cost", "saved vs\nno cache", "saved vs\nstock*")
 TRIAL_COLUMNS = ("trial", "conversations", "cost of each")
 
@@ -160,10 +164,11 @@ class Report:
             Saving(each.paid_usd - each.estimate_usd, f"Set {SETTINGS[name].code}.")
             for name, each in self.options.gains.items()
         ]
+        # A replay weighs a longer life for every entry, and a miss only for its own.
+        passed_over = (*UNAVOIDABLE, Cause.EXPIRED) if self._factors else UNAVOIDABLE
         for group, losses in self.misses.ranked():
-            fix = self.options.without_useless(losses.latest.fix)
-            no_remedy = group.cause == Cause.EXPIRED and fix != losses.latest.fix and "=" not in fix
-            if losses.saving_usd > 0 and group.cause not in UNAVOIDABLE and not no_remedy:
+            if losses.saving_usd > 0 and group.cause not in passed_over:
+                fix = self.options.without_useless(losses.latest.fix)
                 found.append(Saving(losses.saving_usd, f"{fix} Miss: {group}.".strip()))
         return sorted(found, reverse=True)[:SHOWN_SAVINGS]
 
@@ -253,7 +258,9 @@ def as_words(report: Report, tables: Sequence[str], shown_misses: int) -> str:
     """Lay out what was paid and saved, where it was lost, the `tables`, and what to try next."""
     parts: list[str] = []
     if trial := report.trial:
-        parts += paragraphs(trial.findings()), as_text(TRIAL_COLUMNS, trial.rows())
+        parts.append(paragraphs(trial.findings()))
+        if rows := trial.rows():
+            parts.append(as_text(TRIAL_COLUMNS, rows))
     bills = [(name, dollars(usd), change) for name, usd, change in bill_rows(report)]
     parts += paragraphs([outcome(report)]), as_text(("input", "cost", "against paid"), bills)
     parts.append(paragraphs(effects(report)))
@@ -327,10 +334,10 @@ def next_step(report: Report) -> list[str]:
         return [words, options.code(name)]
     for usd, change in report.savings[:1]:
         if usd > NEGLIGIBLE * report.totals.input_cost_usd:
-            return [f"No setting is forecast to help. To save about {dollars(usd)}*: {change}"]
+            return [f"Try this first, to save about {dollars(usd)}*: {change}"]
     if report.forecast["keep_alive"] is None:
         return ["No further setting is known to help, though not all could be forecast."]
-    return ["Nothing more would help: no further setting is forecast to lower this bill."]
+    return ["Nothing to change: no further setting is forecast to lower this bill."]
 
 
 def model_rows(report: Report) -> list[Row]:
@@ -371,6 +378,7 @@ def notes(report: Report) -> Iterator[str]:
         )
         yield f"Some calls carry no estimate{why}. Each comparison leaves them out of both sides."
     for count, note in (
+        (totals.outside_trial if report.holdout else 0, OUTSIDE_TRIAL),
         (totals.failed, "Failed attempts"),
         (totals.repaired, "Calls that were repaired (see each record's `repaired`)"),
         (totals.estimated, "~ Calls whose input is an estimate, such as streams that were stopped"),

@@ -70,10 +70,9 @@ class Options(NamedTuple):
         return f"LangCache({', '.join(SETTINGS[each].code for each in dict.fromkeys(names))})"
 
     def without_useless(self, fix: str) -> str:
-        """Take out of a miss's advice the settings for which no gain is forecast."""
+        """Take out of a miss's advice any sentence on a setting for which no gain is forecast."""
         for name in self.useless.keys() & {"keep_alive", "append_only"}:
-            code = SETTINGS[name].code
-            fix = re.sub(rf"(?<=\.) [^.]{{0,40}}{code}\.", "", fix.replace(f"{code} or ", ""))
+            fix = re.sub(rf"(?<=\.) [^.]{{0,40}}{SETTINGS[name].code}[^.]{{0,40}}\.", "", fix)
         return fix
 
 
@@ -110,7 +109,9 @@ def _candidates(
         if name == "optimize":
             yield name, defaults, 1.0
         elif name == "append_only" and name in comparisons:
-            yield name, comparisons[name], defaults.estimate_usd / paid
+            # What a holdout forgoes is in both estimates, and is no gain of this setting.
+            each, scale = comparisons[name], usd / (defaults.estimate_usd or usd or 1)
+            yield name, each._replace(estimate_usd=each.estimate_usd * scale), usd / paid
         elif (factor := factors.get(name)) and (name != BOTH or on.isdisjoint(PARTS)):
             alone = min(1, *(factors.get(part) or 1 for part in PARTS)) if name == BOTH else 1
             yield name, defaults._replace(estimate_usd=usd * factor), usd * alone / paid

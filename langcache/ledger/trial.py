@@ -2,7 +2,8 @@
 
 import math
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from langcache.ledger.labels import Cell
@@ -13,9 +14,12 @@ MIN_CONVERSATIONS = 20
 """In each group. With fewer, heavy-tailed costs too often fall outside the interval."""
 MIN_SHARE = 1e-9  # a damaged log's share must not overflow a weight
 Z = 1.96
-SHARED = (
-    "Both groups share the provider's cache, such as a warm system prompt, and both keep repair, "
-    "fallback, budgets and compaction on overflow."
+WORTH_TELLING = 0.1
+"""A trial that shows no difference says what it needs to show one of this size."""
+TERMS = (
+    "Costs are the provider's own counts, with output, pings and summaries. Both groups share "
+    "the provider's cache, such as a warm system prompt, and both keep repair, fallback, budgets, "
+    "existing summaries and compaction on overflow."
 )
 
 
@@ -66,6 +70,7 @@ class Conversations:
         """The latest holdout, if there has been one."""
         self._limit, self._latest = limit, -math.inf
         self._open: OrderedDict[int, tuple[Cell, float]] = OrderedDict()
+        self._one_copy = lru_cache(1024)(lambda cell: cell)  # a cell outweighs the rest of an entry
 
     def add(self, call: Call, cell: Cell) -> tuple[Cell, GroupSums]:
         """Give the cell where a record's conversation began, and what it adds to its group."""
@@ -78,7 +83,7 @@ class Conversations:
         # A new share may move a conversation to the other group, so each part counts as one.
         key = hash((call.trial_unit, call.held_out, share))
         new = int(key not in self._open)
-        first, before = self._open.pop(key, (cell, 0.0))
+        first, before = (self._one_copy(cell), 0.0) if new else self._open.pop(key)
         cost, w = call.cost_usd, 1 / (share if call.held_out else 1 - share)
         self._open[key] = first, before + cost
         if len(self._open) > self._limit:
@@ -104,35 +109,39 @@ class Trial(NamedTuple):
     unpriced: int
     """Calls of unknown cost, which the means leave out."""
     needed: int | None
-    """About how many more conversations a ratio needs. `None` if it needs prices instead."""
+    """About how many more conversations a verdict needs. `None` if it needs prices instead."""
     ratio: float | None = None
     low: float | None = None
     high: float | None = None
 
     def rows(self) -> list[list[str]]:
-        """Lay out each group's count and mean cost."""
+        """Lay out each group's count and mean cost, unless the means are too early to compare."""
         groups = {"held out, as stock caching": self.held_out, "with langcache": self.others}
-        return [[name, f"{count:,}", dollars(usd)] for name, (count, usd) in groups.items()]
+        rows = [[name, f"{count:,}", dollars(usd)] for name, (count, usd) in groups.items()]
+        return rows if self.ratio else []
 
-    def findings(self) -> Iterator[str]:
+    def findings(self) -> tuple[str, str]:
         """Say what the trial shows, and on what terms."""
-        if self.low and self.high:
-            verdict = "langcache costs more" if self.high < 1 else "that shows no difference yet"
-            yield (
-                f"Measured: a held-out conversation costs {self.ratio:.2f} times as much as "
-                f"another (95% interval: {self.low:.2f} to {self.high:.2f}), and "
-                f"{'so langcache pays' if self.low > 1 else verdict}."
-            )
-        elif self.needed:
-            more = counted(self.needed, "more conversation")
-            yield (
-                f"The trial claims nothing yet. It needs about {more}, "
-                f"to have {MIN_CONVERSATIONS} in each group."
-            )
-        else:
-            yield "The trial claims nothing, since it lacks the price of a model (see prices=)."
         left_out = f" Calls of unknown cost are left out: {self.unpriced:,}." * bool(self.unpriced)
-        yield f"Costs include output, pings and summaries. {SHARED}{left_out}"
+        return self._verdict(), TERMS + left_out
+
+    def _verdict(self) -> str:
+        if self.needed is None:
+            return "The trial claims nothing, since it lacks the price of a model (see prices=)."
+        more = f"It needs about {counted(self.needed, 'more conversation')}"
+        if not (self.low and self.high):
+            return (
+                f"The trial claims nothing yet, with {self.held_out.conversations:,} held out and "
+                f"{self.others.conversations:,} not. {more}, to have {MIN_CONVERSATIONS} of each."
+            )
+        measured = (
+            f"Measured: a conversation costs {self.ratio:.2f} times as much with stock caching as "
+            f"with langcache (95% interval: {self.low:.2f} to {self.high:.2f})"
+        )
+        if self.low > 1 or self.high < 1:
+            return f"{measured}, so langcache {'pays' if self.low > 1 else 'costs more'}."
+        wait = f" {more} to tell one of {WORTH_TELLING:.0%}." * bool(self.needed)
+        return f"{measured}, which shows no difference.{wait}"
 
 
 def compare(held_out: GroupSums, others: GroupSums, share: float) -> Trial:
@@ -152,19 +161,25 @@ def compare(held_out: GroupSums, others: GroupSums, share: float) -> Trial:
         return trial
     if not (held_out.mean_usd and others.mean_usd):
         return trial._replace(needed=None)
-    ratio, margin = held_out.mean_usd / others.mean_usd, math.exp(_log_margin(held_out, others))
-    return trial._replace(ratio=ratio, low=ratio / margin, high=ratio * margin)
+    # A group that has met no rare, dear conversation shows too low a mean and too little spread,
+    # so both are taken to have the larger spread. The floor is above rounding errors.
+    variance = max(1e-12, *(each.relative_variance for each in groups))
+    counts = [each.effective_count for each in groups]
+    ratio, margin = held_out.mean_usd / others.mean_usd, math.exp(_log_margin(variance, counts))
+    trial = trial._replace(ratio=ratio, low=ratio / margin, high=ratio * margin)
+    if 1 / margin <= ratio <= margin and margin > 1 + WORTH_TELLING:
+        # The error falls with the root of the count, and its widening is 5% by then.
+        error = math.log1p(WORTH_TELLING) / Z / 1.05
+        wanted = variance / error**2 / max(share * (1 - share), MIN_SHARE)
+        return trial._replace(needed=max(10, int(round(wanted - sum(counts), -1))))
+    return trial
 
 
-def _log_margin(*groups: GroupSums) -> float:
+def _log_margin(variance: float, counts: Sequence[float]) -> float:
     """Half the width of the interval for the ratio's logarithm.
 
-    A group that has met no rare, dear conversation shows too low a mean and too little spread.
-    So both are taken to have the larger spread, and the interval is widened by its own error,
-    which grows with the costs' skew and fades with their number.
+    It is widened by its own error, which grows with the costs' skew and fades with their number.
     """
-    variance = max(1e-12, *(each.relative_variance for each in groups))  # above rounding errors
-    counts = [each.effective_count for each in groups]
     error = math.sqrt(sum(variance / count for count in counts))
     student = Z + (Z**3 + Z) / (4 * (min(counts) - 1))
     return student * error * (1 + error)

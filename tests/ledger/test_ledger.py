@@ -162,13 +162,10 @@ def test_a_line_that_is_still_being_written_is_not_taken_for_torn(tmp_path):
     assert len(log.path.read_bytes().splitlines()) == 3000
 
 
-def test_fields_that_few_records_use_are_logged_only_when_set(tmp_path):
+def test_a_trial_s_and_an_invoice_s_fields_survive_the_log(tmp_path):
     log = CallLog(tmp_path / "log")
-    log(Call(at=1, provider="p", model="m", thread=',"trial_unit":null,"holdout":null'))
     log(in_trial("u", False, 1.0, estimated=True, write_tokens_by_ttl={300: 1000}))
-    assert not {"holdout", "estimated"} & json.loads(log.path.read_bytes().splitlines()[0]).keys()
-    plain, full = read_log(log.path.read_bytes().splitlines())
-    assert "holdout" in plain.thread
+    (full,) = read_log(log.path.read_bytes().splitlines())
     assert (full.holdout, full.estimated, full.write_tokens_by_ttl) == (0.5, True, {300: 1000})
 
 

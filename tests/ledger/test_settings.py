@@ -74,7 +74,7 @@ def test_the_longest_line_of_code_is_not_wrapped():
 
 def test_forecasts_that_equal_the_bill_take_one_line():
     report = replayed([optimized(mode="observe")], 1.01)
-    assert starred(report) == [] and str(report).splitlines()[-1].startswith("Nothing more")
+    assert starred(report) == [] and str(report).splitlines()[-1].startswith("Nothing to")
     assert "No gain is forecast from: optimize, keep_alive, append_only, compaction." in str(report)
 
 
@@ -95,6 +95,8 @@ def test_what_a_holdout_forgoes_is_no_reason_for_a_setting():
     cheaper = {"optimize_input_cost_usd": 0.5, "append_only_input_cost_usd": 0.5}
     held_out = optimized(held_out=True, miss=observed().miss, **cheaper)
     assert replayed([optimized(), held_out]).savings == []
+    appended = optimized(append_only_input_cost_usd=0.7)  # a fifth under 1.5, and not 0.8 under 2
+    assert replayed([appended, held_out]).savings == [(pytest.approx(0.4), "Set append_only=True.")]
 
 
 @pytest.mark.parametrize(
@@ -102,12 +104,7 @@ def test_what_a_holdout_forgoes_is_no_reason_for_a_setting():
     [
         ("system_changed", "Move it. Or set append_only=True.", "Move it.", True),
         ("expired", "It lapsed. Consider keep_alive=True.", "It lapsed.", False),
-        (
-            "expired",
-            'Late. Consider keep_alive=True or ttl="1h".',
-            'Late. Consider ttl="1h".',
-            True,
-        ),
+        ("expired", 'Late. Consider keep_alive=True or ttl="1h".', "Late.", False),
     ],
 )
 def test_a_miss_does_not_advise_what_the_forecast_contradicts(cause, fix, kept, is_a_saving):

@@ -3,9 +3,12 @@
 import random
 
 import pytest
+from langchain_core.messages import HumanMessage
 
 from benchmarks import holdout
+from langcache import LangCache
 from langcache.ledger import ledger
+from tests.helpers import text
 from tests.ledger.records import in_trial, report_of, warm
 
 
@@ -22,7 +25,41 @@ def test_there_is_no_trial_without_a_holdout():
 def test_too_few_conversations_claim_nothing():
     report = report_of(even(15, share=0.1))
     assert report.trial == ((15, 2.0), (15, 1.0), 0, 50, None, None, None)
-    assert str(report).startswith("The trial claims nothing yet. It needs about 50 more")
+    words = " ".join(str(report).split())
+    assert words.startswith("The trial claims nothing yet, with 15 held out and 15 not.")
+    assert "about 50 more" in words and "$2.0000" not in words
+
+
+@pytest.mark.parametrize("share", holdout.SHARES)
+def test_a_trial_that_shows_no_difference_says_how_many_more_would_tell(share):
+    costs = holdout.with_gain(holdout.made_up("exponential"), 1)
+    early = holdout.run_trial(costs, share, 1000, seed=0)
+    assert f"about {early.needed:,} more conversations to tell one of 10%" in early.findings()[0]
+    late = holdout.run_trial(costs, share, 1000 + early.needed, seed=0)
+    assert late.high / late.ratio == pytest.approx(1.1, abs=0.01)
+
+
+def test_calls_outside_the_trial_are_counted():
+    assert "optimize: 2." in str(report_of([*even(1), warm(), warm()]))
+    assert "trial" not in str(report_of([warm()]))
+
+
+def test_a_real_agent_s_trial_adds_up_to_the_provider_s_bill(fake):
+    options = {"holdout": 0.5, "keep_alive": True, "append_only": True}
+    with LangCache(clock=fake.clock, **options) as cache:
+        model = cache.wrap(fake.chat_model("anthropic:claude-sonnet-5-5"))
+        for number in range(50):
+            config = {"metadata": {"thread_id": f"t{number}"}}
+            history = [HumanMessage(text(1000, number))]
+            for pause in 400, 400, 0:
+                history += model.invoke(history, config), HumanMessage("Go on.")
+                fake.clock.advance(pause)
+        report = cache.report()
+    trial = report.trial
+    assert report.where(kind="ping").cost_usd > 0
+    assert trial.held_out.conversations + trial.others.conversations == 50
+    assert sum(count * usd for count, usd in trial[:2]) == pytest.approx(fake.cost_usd)
+    assert 1 < trial.low < trial.ratio < trial.high and str(report).startswith("Measured")
 
 
 def test_a_conversation_s_pings_and_summaries_are_part_of_its_cost():
@@ -35,7 +72,7 @@ def test_a_conversation_s_pings_and_summaries_are_part_of_its_cost():
 
 def test_a_loss_is_said():
     calls = [in_trial(n, n % 2 == 0, 1.0 + n % 2) for n in range(40)]
-    assert "langcache costs more" in next(report_of(calls).trial.findings())
+    assert "langcache costs more" in report_of(calls).trial.findings()[0]
 
 
 def test_how_a_conversation_is_divided_into_calls_makes_no_difference():
@@ -78,7 +115,7 @@ def test_unknown_costs_are_counted_and_never_flatter():
     assert (trial.ratio, trial.unpriced) == (2, 1)
     for calls in [*even(20), in_trial(0, False, None, kind="summary")], even(20, cost_usd=None):
         trial = report_of(calls).trial
-        assert trial.ratio is trial.needed is None and "prices=" in next(trial.findings())
+        assert trial.ratio is trial.needed is None and "prices=" in trial.findings()[0]
 
 
 @pytest.mark.parametrize("share", holdout.SHARES)

@@ -24,7 +24,7 @@ PERIODS_S = (1, 5, 15, 30, 60, 300, 900, 1800, 3600, 10_800, 21_600, 43_200, 86_
 RANKED_CONVERSATIONS = 50_000
 """Bounds memory for a log with a thread for each request. Beyond it the cheaper half goes."""
 SHOWN_TURNS = 300
-SAMPLED_CALLS = 40_000  # at about 1.5 kB each
+SAMPLED_CALLS = 15_000  # at about 2 kB each
 
 
 class Timeline:

@@ -22,8 +22,7 @@ from langcache.ledger.report import (
 )
 from langcache.ledger.reports.files import LogFile
 from langcache.ledger.reports.summary import KEYS, LogSummary
-from langcache.ledger.table import Row, as_text, dollars, percent, printable
-from langcache.ledger.table import counted as counted
+from langcache.ledger.table import Row, as_text, counted, dollars, percent, printable
 from langcache.ledger.totals import WRITES, CallTotals
 
 SHOWN_MISSES = 10
@@ -176,7 +175,7 @@ def for_json(summary: LogSummary, files: Sequence[LogFile]) -> dict[str, Any]:
     report, trial = summary.report, summary.report.trial
     groups = {name: getattr(trial, name)._asdict() for name in ("held_out", "others") if trial}
     return {
-        "trial": trial and trial._asdict() | groups | {"findings": list(trial.findings())},
+        "trial": trial and trial._asdict() | groups | {"findings": trial.findings()},
         "cost_usd": report.cost_usd,
         "input_cost_usd": report.input_cost_usd,
         "forecast": report.forecast,
