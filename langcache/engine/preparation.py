@@ -12,7 +12,7 @@ from langcache.engine.requests import SdkRequest
 from langcache.engine.stages import ModelCall
 from langcache.planning.context import CallContext, Quote, Route
 from langcache.planning.lookup import look_up, quote
-from langcache.planning.planner import keys_for
+from langcache.planning.planner import keys_for, keys_for_new_cuts
 from langcache.planning.prompt import Prompt
 from langcache.providers.base import Dialect, Json
 from langcache.records.keys import reply_key
@@ -37,6 +37,19 @@ class Preparer(NamedTuple):
     messages: Sequence[Any]
     """LangChain's, for the records in their replies."""
     io: IO
+
+    async def load(
+        self, prompt: Prompt, context: CallContext, lease: bytes | None = None, seconds: float = 0.0
+    ) -> bool:
+        """Fetch what planning may read from a shared store. False if another worker has `lease`.
+
+        A second trip is needed only to follow cuts that this worker has just learned of.
+        """
+        store = self.engine.store
+        keys = keys_for(prompt, context, self.route, store)
+        leads = await self.io.call(store.load, store.aload, keys, lease, seconds)
+        await self.io.call(store.load, store.aload, keys_for_new_cuts(prompt, keys, store))
+        return leads
 
     async def prepare(self, body: Json, context: CallContext) -> Prepared | None:
         """Parse a body, rearranged if `append_only` is on. `None` if we cannot see its prompt."""
@@ -92,7 +105,7 @@ async def quote_request(
         return None
     store, (_, prompt, context, _) = engine.store, prepared
     if store.shared:
-        await io.call(store.load, store.aload, keys_for(prompt, context, route, store))
+        await preparer.load(prompt, context)
     now = engine.clock.now()
     lookup = look_up(prompt, context, route, engine.settings, store.at(now), now)
     return quote(lookup, engine.settings)

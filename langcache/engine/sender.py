@@ -21,7 +21,7 @@ from langcache.ledger.booking import new_call, send_warming
 from langcache.ledger.records import Call
 from langcache.planning.context import CallContext, Quote
 from langcache.planning.hashing import encode
-from langcache.planning.planner import Plan, keys_for, plan_request
+from langcache.planning.planner import Plan, plan_request
 from langcache.planning.remedies import DROP_OPTION, Changes
 from langcache.planning.usage import Usage
 from langcache.providers.base import CannotWarmError, Json
@@ -168,8 +168,8 @@ class Sender:
         arranged, prompt, context, appended = prepared
         if store.shared:
             fan_out.nominate(prompt)
-            wanted = keys_for(prompt, context, route, store), fan_out.lease, fan_out.patience
-            fan_out.leads = await self._io.call(store.load, store.aload, *wanted)
+            lease = fan_out.lease, fan_out.patience
+            fan_out.leads = await self._preparer.load(prompt, context, *lease)
         now, new_id = engine.clock.now(), os.urandom(8)
         plan = plan_request(prompt, context, route, engine.settings, store.at(now), now, new_id)
         store.commit(plan.updates)

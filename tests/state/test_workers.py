@@ -112,3 +112,15 @@ def test_four_workers_bill_as_one_and_survive_losses(shared_url, request, tmp_pa
         assert {request.status for request in fake.requests} == {200}
     # The mix has a timestamp, which workers divide one turn later than a single process does.
     assert bills[1] == pytest.approx(bills[0], rel=0.02)
+
+
+def test_a_new_worker_expects_to_read_the_piece_that_another_divided_off(shared_url, fake):
+    model = fake.chat_model("anthropic:claude-sonnet-5-5")
+    options = {"clock": fake.clock, "store": shared_url}
+    with LangCache(**options) as old, LangCache(**options) as new:
+        for number, cache in enumerate([old] * 4 + [new]):
+            cache.wrap(model).invoke(f"{text(20_000)}\nQuestion {number}?")
+            settle(cache)
+        (call,) = new.report().calls
+    assert call.read_tokens > 15_000
+    assert call.expected_input_cost_usd == pytest.approx(call.input_cost_usd, rel=0.2)
