@@ -161,7 +161,7 @@ class Report:
     def savings(self) -> list[Saving]:
         """The changes that would have saved most, largest first. They overlap, so do not add."""
         found = [
-            Saving(each.paid_usd - each.estimate_usd, f"Set {SETTINGS[name].code}.")
+            Saving(each.paid_usd - each.estimate_usd, f"Set {self.options.code(name)}.")
             for name, each in self.options.gains.items()
         ]
         # A replay weighs a longer life for every entry, and a miss only for its own.
@@ -331,7 +331,7 @@ def next_step(report: Report) -> list[str]:
         each = options.gains[name]
         saved = 1 - each.estimate_usd / each.paid_usd
         words = f"Try this first, with your other settings, to save about {saved:.0%} on input*:"
-        return [words, options.code(name)]
+        return [words, f"LangCache({options.code(name)})"]
     for usd, change in report.savings[:1]:
         if usd > NEGLIGIBLE * report.totals.input_cost_usd:
             return [f"Try this first, to save about {dollars(usd)}*: {change}"]

@@ -65,9 +65,9 @@ class Options(NamedTuple):
         return best
 
     def code(self, name: str) -> str:
-        """Write the line that turns a setting on, and mode optimize with it if that is off."""
+        """Write the arguments that turn a setting on, and mode optimize too if that is off."""
         names = ["optimize"] * ("optimize" in self.gains | self.useless) + [name]
-        return f"LangCache({', '.join(SETTINGS[each].code for each in dict.fromkeys(names))})"
+        return ", ".join(SETTINGS[each].code for each in dict.fromkeys(names))
 
     def without_useless(self, fix: str) -> str:
         """Take out of a miss's advice any sentence on a setting for which no gain is forecast."""
@@ -110,7 +110,7 @@ def _candidates(
             yield name, defaults, 1.0
         elif name == "append_only" and name in comparisons:
             # What a holdout forgoes is in both estimates, and is no gain of this setting.
-            each, scale = comparisons[name], usd / (defaults.estimate_usd or usd or 1)
+            each, scale = comparisons[name], max(1, usd / (defaults.estimate_usd or paid))
             yield name, each._replace(estimate_usd=each.estimate_usd * scale), usd / paid
         elif (factor := factors.get(name)) and (name != BOTH or on.isdisjoint(PARTS)):
             alone = min(1, *(factors.get(part) or 1 for part in PARTS)) if name == BOTH else 1

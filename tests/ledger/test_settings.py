@@ -91,6 +91,10 @@ def test_settings_that_are_on_get_no_row_and_the_others_add_to_them():
     assert "append_only" not in str(report)
 
 
+def test_a_log_that_names_no_features_is_not_told_to_append_again():
+    assert replayed([optimized(optimize_input_cost_usd=2.0)]).savings == []
+
+
 def test_what_a_holdout_forgoes_is_no_reason_for_a_setting():
     cheaper = {"optimize_input_cost_usd": 0.5, "append_only_input_cost_usd": 0.5}
     held_out = optimized(held_out=True, miss=observed().miss, **cheaper)
