@@ -306,7 +306,8 @@ class LangCache:
 
     def report(self, /, **labels: object) -> Report:
         """Report on the calls so far: all, or narrowed by labels or by keys such as `thread`."""
-        report = self._engine.ledger.report()
+        holdout = self._engine.holdout
+        report = self._engine.ledger.report(holdout.share if holdout else None)
         return report.where(**labels) if labels else report
 
     def excerpt(self, call: Call) -> str | None:

@@ -92,7 +92,7 @@ def run(
             click.echo(f"Cannot run {command[0]!r}: {error.strerror}.", err=True)
             sys.exit(NOT_FOUND if isinstance(error, FileNotFoundError) else NOT_EXECUTABLE)
         try:
-            click.echo(f"\n{_report(log, start, labels)}", err=True)
+            click.echo(f"\n{_report(log, start, labels, holdout)}", err=True)
         except Exception as error:  # the status is the program's, whatever became of its log
             click.echo(f"langcache has no report: {error}", err=True)
     if -status in FORWARDED:  # a shell stops a loop only if its child died of the signal
@@ -144,7 +144,7 @@ def _supervise(command: Sequence[str], environment: Mapping[str, str]) -> int:
     return child.wait()
 
 
-def _report(log: Path, start: int, labels: Sequence[str]) -> str:
+def _report(log: Path, start: int, labels: Sequence[str], holdout: float) -> str:
     """Report on the log from byte `start` on, since it may hold earlier runs."""
     from langcache.ledger.reports import text
     from langcache.ledger.reports.files import MAX_LINE_BYTES, LogFile, read_lines
@@ -157,6 +157,7 @@ def _report(log: Path, start: int, labels: Sequence[str]) -> str:
         summary = LogSummary(source.parse(read_lines(file, MAX_LINE_BYTES)), labels, detailed=False)
     if not source.records:
         return paragraphs([NO_CALLS])
+    summary.report.holdout = summary.report.holdout or holdout  # even if none could join it
     absent = [
         f"No run had the key {key!r} in its metadata." for key in labels if summary.lacks(key)
     ]

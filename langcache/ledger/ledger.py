@@ -44,19 +44,17 @@ class Ledger:
         labels: Sequence[str] = (),
         *,
         replayer: Replayer | None = None,
-        holdout: float | None = None,
     ) -> None:
         """Hand each record to `sinks`, whose names say what failed if one does.
 
-        A sink that another ledger may share, such as a log, has a `destination`. With
-        `holdout`, reports show a trial even before any conversation has joined it.
+        A sink that another ledger may share, such as a log, has a `destination`.
         """
         self._prices = prices
         self._notices = notices
         self._replayer = replayer
         self._calls: deque[Call] = deque(maxlen=KEPT_CALLS)
         aging = {"thread": EARLIER_THREADS, "day": EARLIER_DAYS}
-        self._breakdown = Breakdown((*BUILT_IN, *labels), KEPT_CELLS, aging, holdout)
+        self._breakdown = Breakdown((*BUILT_IN, *labels), KEPT_CELLS, aging)
         self._totals = CallTotals()  # kept as well, so that a report need not sum the cells
         self._backlog = Backlog(self._count)
         self._sinks: dict[str, Sink] = {"adding up a call": self._backlog, **sinks}
@@ -116,8 +114,8 @@ class Ledger:
             finally:
                 delivery.busy = False
 
-    def report(self) -> Report:
-        """Make a snapshot of every record so far."""
+    def report(self, holdout: float | None = None) -> Report:
+        """Make a snapshot of every record so far. A `holdout` has a trial before any joins it."""
         breakdown = self._breakdown
         with self._backlog.settled():
             report = Report(
@@ -125,7 +123,7 @@ class Ledger:
                 breakdown.cells.copy(),
                 breakdown.keys,
                 replayer=self._replayer,
-                holdout=breakdown.conversations.share,
+                holdout=breakdown.conversations.share or holdout,
             )
             if report.holdout is None:  # only the cells have a trial's sums
                 report.totals = replace(self._totals)

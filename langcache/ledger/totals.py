@@ -148,17 +148,13 @@ class Breakdown:
     """
 
     def __init__(
-        self,
-        keys: Sequence[str],
-        limit: int,
-        aging: Mapping[str, str] | None = None,
-        holdout: float | None = None,
+        self, keys: Sequence[str], limit: int, aging: Mapping[str, str] | None = None
     ) -> None:
         built_in = [key for key in BUILT_IN if key in keys]
         labels = [key for key in dict.fromkeys(keys) if key not in BUILT_IN]
         self.keys = (*built_in, *labels)
         self.cells: dict[Cell, CallTotals] = {}
-        self.conversations = Conversations(limit, holdout)
+        self.conversations = Conversations(limit)
         self._cell_of = cell_reader(built_in, labels)
         self._limit = limit
         self._aging = {self.keys.index(key): name for key, name in (aging or {}).items()}

@@ -65,8 +65,8 @@ class GroupSums(NamedTuple):
 class Conversations:
     """The cost so far of the trial's latest conversations. One that is forgotten starts anew."""
 
-    def __init__(self, limit: int, share: float | None = None) -> None:
-        self.share = share
+    def __init__(self, limit: int) -> None:
+        self.share: float | None = None
         """The latest holdout, if there has been one."""
         self._limit, self._latest = limit, -math.inf
         self._open: OrderedDict[int, tuple[Cell, float]] = OrderedDict()

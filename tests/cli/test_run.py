@@ -136,9 +136,10 @@ def test_a_fastapi_agent_s_spend_is_split_by_customer(place, fake, tmp_path):
 
 def test_a_trial_sees_every_child_and_changes_nothing(place, fake, tmp_path):
     log = write_log(tmp_path / "calls.jsonl", [warm()])
-    done = run(place, "--mode=observe", "--log=calls.jsonl", code=WORKERS)
+    done = run(place, "--mode=observe", "--log=calls.jsonl", "--holdout=0.1", code=WORKERS)
     assert (done.returncode, done.stdout) == (3, "done\n")
     assert "3 requests" in done.stderr and "paid, in observe" in done.stderr
+    assert "claims nothing yet" in done.stderr and "outside the trial" in done.stderr
     assert [markers(request.body) for request in fake.requests] == [{}] * 3
     assert len(log.read_bytes().splitlines()) == 4
 

@@ -19,7 +19,13 @@ def even(count, **fields):
 
 def test_there_is_no_trial_without_a_holdout():
     assert report_of([warm()]).trial is None
-    assert report_of([warm()], holdout=0.1).trial.needed == 200
+
+
+def test_a_trial_that_no_conversation_can_join_says_why(fake):
+    cache = LangCache(holdout=0.1, clock=fake.clock)
+    cache.wrap(fake.chat_model("anthropic:claude-sonnet-5-5")).invoke("Hello")
+    assert cache.report().trial.needed == 200
+    assert "could not be told apart" in " ".join(str(cache.report()).split())
 
 
 def test_too_few_conversations_claim_nothing():
