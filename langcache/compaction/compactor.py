@@ -5,6 +5,7 @@ from typing import Any
 
 import msgspec
 
+from langcache.budgets import BudgetExceededError
 from langcache.compaction import policy
 from langcache.compaction.call import CompactedCall, CutPoint
 from langcache.compaction.errors import (
@@ -140,7 +141,7 @@ class Compactor:
                 "remove only %d. It goes as it is until more can be removed.",
                 *(cut.tokens, band.trigger, self._settings.strategy, max(0, cut.saving)),
             )
-        elif cut.tokens >= band.early:
+        elif cut.tokens >= band.early and not compacted.may_not_return:
             cold = await compacted.is_cold(self._next)
             if known := compacted.latest.quote:
                 tiers = engine.prices.thresholds(known.price_list, known.model, engine.clock.now())
@@ -153,6 +154,8 @@ class Compactor:
         if not self._backs_off(SUMMARIES):
             try:
                 await self._compact(cut, reason)
+            except BudgetExceededError:
+                raise
             except Exception as error:
                 self._count_failure(SUMMARIES)
                 self._report(error)
@@ -194,6 +197,8 @@ class Compactor:
             raise for_caller(CompactionError(compacted.why_it_cannot_fit(error))) from error
         try:
             await self._compact(cut, "the prompt overflowed the context window")
+        except BudgetExceededError:
+            raise
         except Exception as failure:
             if overflowed(failure) and compacted.shorten_results(room):
                 return
@@ -218,6 +223,8 @@ class Compactor:
         if not (after and after.priced and self._settings.early and after.tokens >= band.early):
             return None
         cut = compacted.cut(band.keep).estimate
+        if compacted.may_not_return or compacted.is_wasted_on_other_workers(cut):
+            return None
         costs = policy.lapse(band, cut, after.rates, after.ttl)
         if not (costs and self._summary_reads_cache()) or ends_in_open_call(compacted.kept):
             return None
