@@ -143,10 +143,9 @@ def test_a_fastapi_agent_s_spend_is_split_by_customer(place, fake, tmp_path):
 
 def test_a_trial_sees_every_child_and_changes_nothing(place, fake, tmp_path):
     log = write_log(tmp_path / "calls.jsonl", [warm()])
-    done = run(place, "--mode=observe", "--log=calls.jsonl", "--holdout=0.1", code=WORKERS)
+    done = run(place, "--mode=observe", "--log=calls.jsonl", code=WORKERS)
     assert (done.returncode, done.stdout) == (3, "done\n")
     assert "3 requests" in done.stderr and "paid, in observe" in done.stderr
-    assert "claims nothing yet" in done.stderr and "outside the trial" in done.stderr
     assert [markers(request.body) for request in fake.requests] == [{}] * 3
     assert len(log.read_bytes().splitlines()) == 4
 
@@ -185,6 +184,11 @@ def test_a_plain_program_loads_nothing_and_keeps_its_sitecustomize(place, tmp_pa
     alone = subprocess.check_output([sys.executable, "app.py"], text=True, **place)
     assert done.stdout.replace("'__future__', ", "") == alone.replace("'__future__', ", "")
     assert "saw no model call" in done.stderr
+
+
+def test_a_holdout_that_no_conversation_joins_is_explained(place):
+    printed = run(place, "--mode=observe", "--holdout=0.1", code=WORKERS).stderr
+    assert "claims nothing yet" in printed and "outside the trial" in printed
 
 
 def test_a_fault_at_start_up_stops_nothing(place, fake):
