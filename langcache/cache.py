@@ -164,7 +164,7 @@ class LangCache:
             digest=digester(secrets[0] if secrets else None),
             store=state,
             prices=price_list,
-            ledger=Ledger(price_list, sinks, notices, labels),
+            ledger=Ledger(price_list, sinks, notices, labels, holdout=holdout or None),
             notices=notices,
             secrets=secrets,
             on_request=on_request,
@@ -307,7 +307,8 @@ class LangCache:
 
     def report(self, /, **labels: object) -> Report:
         """Report on the calls so far: all, or narrowed by labels or by keys such as `thread`."""
-        report = self._engine.ledger.report()
+        holdout = self._engine.holdout
+        report = self._engine.ledger.report(holdout.share if holdout else None)
         return report.where(**labels) if labels else report
 
     def excerpt(self, call: Call) -> str | None:

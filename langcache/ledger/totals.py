@@ -34,6 +34,7 @@ class CallTotals(Struct, gc=False):
     assumed: int = 0
     switches: int = 0
     compactions: int = 0
+    outside_trial: int = 0
     input_tokens: int = 0
     read_tokens: int = 0
     write_tokens: int = 0
@@ -80,6 +81,7 @@ class CallTotals(Struct, gc=False):
             self.compactions += call.repinned
         self.repaired += call.repaired is not None
         self.assumed += call.assumed
+        self.outside_trial += call.trial_unit is None
         self.incomplete += bool(call.incomplete)
         tokens = call.input_tokens or 0
         wanted = tokens if call.kind in ("call", "summary") else 0
@@ -146,17 +148,13 @@ class Breakdown:
     """
 
     def __init__(
-        self,
-        keys: Sequence[str],
-        limit: int,
-        aging: Mapping[str, str] | None = None,
-        holdout: float | None = None,
+        self, keys: Sequence[str], limit: int, aging: Mapping[str, str] | None = None
     ) -> None:
         built_in = [key for key in BUILT_IN if key in keys]
         labels = [key for key in dict.fromkeys(keys) if key not in BUILT_IN]
         self.keys = (*built_in, *labels)
         self.cells: dict[Cell, CallTotals] = {}
-        self.conversations = Conversations(limit, holdout)
+        self.conversations = Conversations(limit)
         self._cell_of = cell_reader(built_in, labels)
         self._limit = limit
         self._aging = {self.keys.index(key): name for key, name in (aging or {}).items()}

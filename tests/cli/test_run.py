@@ -186,6 +186,11 @@ def test_a_plain_program_loads_nothing_and_keeps_its_sitecustomize(place, tmp_pa
     assert "saw no model call" in done.stderr
 
 
+def test_a_holdout_that_no_conversation_joins_is_explained(place):
+    printed = run(place, "--mode=observe", "--holdout=0.1", code=WORKERS).stderr
+    assert "claims nothing yet" in printed and "outside the trial" in printed
+
+
 def test_a_fault_at_start_up_stops_nothing(place, fake):
     code = """
 import sys
