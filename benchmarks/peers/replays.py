@@ -107,7 +107,7 @@ def _marked(body: dict, markers: Markers) -> dict:
 
 
 def _unmarked(body: dict) -> dict:
-    """A request without the application's own markers, so that a peer's setting decides them all."""
+    """A request without the application's own markers, so that a peer's setting decides all."""
     kept = {name: body[name] for name in SENT if name in body}
     kept |= {name: recordings.unmarked(kept[name]) for name in ("system", "tools") if name in kept}
     messages = [{**m, "content": recordings.unmarked(m["content"])} for m in body["messages"]]
