@@ -164,7 +164,7 @@ class LangCache:
             digest=digester(secrets[0] if secrets else None),
             store=state,
             prices=price_list,
-            ledger=Ledger(price_list, sinks, notices, labels, holdout=holdout or None),
+            ledger=Ledger(price_list, sinks, notices, labels),
             notices=notices,
             secrets=secrets,
             on_request=on_request,
