@@ -50,7 +50,8 @@ def diagnose(
     else:
         previous = lookup.previous
         if previous and (lookup.kept_blocks or not _is_unrelated(lookup, previous, snapshot)):
-            finding = _next_request(*_latest_turn(plan, previous, snapshot), snapshot, usage)
+            latest = _latest_turn(plan, previous, snapshot) if lookup.forks else (plan, previous)
+            finding = _next_request(*latest, snapshot, usage)
         else:
             finding, updates = _first_request(plan, snapshot, usage)
         finding = _hand_off_between_nodes(lookup, usage, finding) or finding
@@ -128,14 +129,11 @@ def _latest_turn(
 ) -> tuple[Plan, ConversationRecord]:
     """Go by a thread's very last turn, if that came after the one with these tools."""
     lookup, sent = plan.lookup, plan.lookup.prompt.seen_before
-    if previous.length < sent < len(lookup.prompt.history.blocks):
-        latest = snapshot.get(CONVERSATIONS, lookup.matcher.keys_at[sent - 1][0])
-        if latest and latest.digests.system != lookup.digests.system:
-            lookup = replace(
-                lookup, previous=latest, same_head=False, kept_blocks=sent, steps_back=False
-            )
-            return replace(plan, lookup=lookup), latest
-    return plan, previous
+    latest = snapshot.get(CONVERSATIONS, lookup.matcher.keys_at[sent - 1][0])
+    if latest is None or latest.digests.system == lookup.digests.system:
+        return plan, previous
+    lookup = replace(lookup, previous=latest, same_head=False, kept_blocks=sent, steps_back=False)
+    return replace(plan, lookup=lookup), latest
 
 
 def _hand_off_between_nodes(

@@ -27,7 +27,7 @@ from langcache.records.keys import reply_key
 class Outgoing:
     """What one attempt sends, and how that came about."""
 
-    __slots__ = ("added", "appended", "body", "given", "plan", "read")
+    __slots__ = ("added", "appended", "body", "given", "plan", "read", "withholds_thinking")
 
     def __init__(
         self, given: Json, plan: Plan | None = None, appended: Appended | None = None
@@ -39,11 +39,8 @@ class Outgoing:
         """The fields of ours that an error might name."""
         self.read = 0
         """How many tokens it is expected to read."""
-
-    @property
-    def withholds_thinking(self) -> bool:
+        self.withholds_thinking = bool(plan and plan.lookup.layout.thinking is Thinking.WITHHELD)
         """Whether the reply's thinking would be bound to bytes that only langcache sends."""
-        return self.plan is not None and self.plan.lookup.layout.thinking is Thinking.WITHHELD
 
 
 class Attempt:
@@ -86,15 +83,7 @@ class Attempt:
     ) -> Result | None:
         """Note how the attempt ended, and commit what its answer shows, if it had one."""
         engine, call, plan = self._engine, self.call, self._outgoing.plan
-        call.duration_s, call.tool = engine.clock.now() - call.at, reply.tool
-        if error and not isinstance(error, GeneratorExit):  # a caller may stop reading
-            call.error = type(error).__name__
-        elif answered and not reply.finished and not error:
-            call.error = "IncompleteStreamError"
-        self.usage = reply.usage()
-        if request.stream and self.usage is None and error and not isinstance(error, Exception):
-            call.estimated = plan is not None  # it was closed, cancelled or interrupted
-            call.incomplete = "all tokens, since the stream was stopped before their count"
+        self._note_ending(request, reply, error, answered=answered)
         if not (plan and answered):
             if plan and isinstance(error, Exception):
                 engine.store.commit([note_failure(plan)])
@@ -130,6 +119,21 @@ class Attempt:
                 engine.forecasts.fill(record, context, usage, evaluated if record is call else None)
             finally:
                 engine.ledger.add(record, context.origin.observers)
+
+    def _note_ending(
+        self, request: SdkRequest, reply: Reply, error: BaseException | None, *, answered: bool
+    ) -> None:
+        call = self.call
+        call.duration_s, call.tool = self._engine.clock.now() - call.at, reply.tool
+        if error and not isinstance(error, GeneratorExit):  # a caller may stop reading
+            call.error = type(error).__name__
+        elif answered and not reply.finished and not error:
+            call.error = "IncompleteStreamError"
+        self.usage = reply.usage()
+        was_stopped = error and not isinstance(error, Exception)  # closed, cancelled or interrupted
+        if request.stream and was_stopped and self.usage is None:
+            call.estimated = self._outgoing.plan is not None
+            call.incomplete = "all tokens, since the stream was stopped before their count"
 
     def _expected_usage(self) -> Usage:
         """The counts of the input, if the provider did what the plan expected."""

@@ -68,28 +68,36 @@ class Forecasts:
             call.no_estimate = OVER_WINDOW if is_needed else None
 
     def _compare(self, call: Call, usage: Usage, evaluated: Evaluated) -> None:
+        """The order matters: a forecast starts from stock's cost for the prompt as compacted."""
         plan, stock = evaluated.plan, evaluated.result.stock
-        lookup, context = plan.lookup, plan.lookup.context
         if stock:
             call.stock_input_cost_usd = self._cost(call, plan, usage, stock)
         call.optimize_input_cost_usd = self._optimize_cost(call, usage, evaluated)
-        # The previous turn is in no record, and no request of this process has held it.
-        prompt = context.original_prompt or lookup.given
-        is_unseen = not (lookup.is_direct or context.compacted) and prompt.turn > plan.examples
-        is_unseen = is_unseen and prompt.seen_before < prompt.history.replies[-1]
-        reads_more = lookup.others_exist and (usage.read or 0) > read_boundary(lookup.warm_tokens)
-        if lookup.previous and (is_unseen or reads_more):
-            self._shares_until = lookup.now + HOUR
-        if not (call.mode == "optimize" and self._settings.append_only):
+        follows_unseen = self._watch_workers(plan, usage)
+        if "append_only" not in call.features:
             call.append_only_input_cost_usd = call.optimize_input_cost_usd
             self._forecast_appending(call, usage, evaluated)
-        if context.cut_tokens:
+        if plan.lookup.context.cut_tokens:
             self._add_what_was_cut(call, plan, usage, stock or usage)
+        if follows_unseen and stock and self._stock_may_have_read(evaluated, stock):
+            call.stock_input_cost_usd, call.no_estimate = None, UNSEEN_TURN
+
+    def _watch_workers(self, plan: Plan, usage: Usage) -> bool:
+        """Note what other workers hide. Returns whether the previous turn was one of theirs."""
+        lookup, prompt = plan.lookup, plan.lookup.original
         skips = plan.choice is not None and plan.choice.policy < WritePolicy.ALL
         if skips or lookup.prompt is not prompt:
             self.store.commit([DEPARTING.change(lookup.site.key, partial(_earlier, prompt.turn))])
-        if is_unseen and stock and self._stock_may_have_read(evaluated, stock):
-            call.stock_input_cost_usd, call.no_estimate = None, UNSEEN_TURN
+        # The previous turn is in no record, and no request of this process has held it.
+        is_unseen = (
+            not (lookup.is_direct or lookup.context.compacted)
+            and prompt.turn > plan.examples
+            and prompt.seen_before < prompt.history.replies[-1]
+        )
+        reads_more = lookup.others_exist and (usage.read or 0) > read_boundary(lookup.warm_tokens)
+        if lookup.previous and (is_unseen or reads_more):
+            self._shares_until = lookup.now + HOUR
+        return is_unseen
 
     def _stock_may_have_read(self, evaluated: Evaluated, stock: Usage) -> bool:
         """Whether a turn that follows another worker's may only seem cold through our doing."""
@@ -135,7 +143,7 @@ class Forecasts:
     def _optimized(self, observed: Plan, answer: ResponseFacts, real: Usage) -> Usage:
         seen, store = observed.lookup, self.store
         context = replace(seen.context, mode="optimize", simulated=True)
-        prompt = context.original_prompt or seen.given
+        prompt = seen.original
         tokens, read = round(real.input * prompt.tokens / seen.given.tokens), real.billable()[0]
         plan = plan_request(
             prompt, context, seen.route, self._settings, store, seen.now, os.urandom(8)

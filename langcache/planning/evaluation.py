@@ -210,7 +210,7 @@ def _conversation(
         site=lookup.site.key,
         variant=lookup.site.variant_key,
         head=prompt.head,
-        original_head=(lookup.context.original_prompt or prompt).head,
+        original_head=lookup.original.head,
         route=lookup.route.key,
         turn=prompt.turn,
         examples=plan.examples,

@@ -37,8 +37,10 @@ class CacheLookup(Struct, frozen=True, kw_only=True):
     route: Route
     route_state: RouteState
     now: float
-    given: Prompt
+    original: Prompt
     """As the application wrote it."""
+    given: Prompt
+    """The same, unless `append_only` has rearranged it."""
     prompt: Prompt
     """As it is to be sent."""
     layout: Layout
@@ -68,6 +70,8 @@ class CacheLookup(Struct, frozen=True, kw_only=True):
     tail_blocks: int
     """How many of this request's last blocks the next one is expected to lack."""
     compacted: bool
+    forks: bool
+    """Another request of this process has held more of its history than its previous one did."""
     turn_ends: list[Place]
     """Where its conversation's earlier requests ended, the latest first."""
     last_turn_end: Place | None
@@ -110,6 +114,7 @@ class _Past(NamedTuple):
     kept: int
     steps_back: bool
     compacted: bool
+    forks: bool
 
 
 class _Found(NamedTuple):
@@ -158,6 +163,7 @@ def look_up(
         route=route,
         route_state=state,
         now=now,
+        original=context.original_prompt or given,
         given=given,
         prompt=prompt,
         layout=layout,
@@ -177,6 +183,7 @@ def look_up(
         lost=lost,
         tail_blocks=site.variant.tail_blocks if lost is None else _last_loss(lost, previous),
         compacted=past.compacted,
+        forks=past.forks,
         turn_ends=ends,
         last_turn_end=ends[0] if ends else None,
         layers=found.layers,
@@ -213,8 +220,10 @@ def _compare(
     snapshot: Snapshot,
 ) -> _Past:
     kept = _kept_blocks(prompt, match) if match else 0
+    own = match.previous.length if match and match.continues else 0
+    forks = own < prompt.seen_before < len(prompt.history.blocks)
     if match is None or not match.continues:
-        return _Past(None, False, False, kept, False, context.compacted)
+        return _Past(None, False, False, kept, False, context.compacted, forks)
     previous, here = match.previous, match.previous.route == route.key
     same_head = here and (previous.digests.system, previous.settings) == (
         digests.system,
@@ -222,7 +231,7 @@ def _compare(
     )
     steps_back = prompt.turn <= previous.turn and (kept > reply_end or not prompt.turn)
     compacted = context.compacted or _was_compacted(prompt, match, snapshot)
-    return _Past(previous, here, same_head, kept, steps_back, compacted)
+    return _Past(previous, here, same_head, kept, steps_back, compacted, forks)
 
 
 def _kept_blocks(prompt: Prompt, match: Match) -> int:
@@ -312,8 +321,7 @@ def _layers_to_check(prompt: Prompt, past: _Past, warm: Place | None, now: float
 
     They are still looked at once a minute, to note for other conversations that they are in use.
     """
-    previous = past.previous
-    forks = (previous.length if previous else 0) < prompt.seen_before < len(prompt.history.blocks)
+    previous, forks = past.previous, past.forks
     is_inside = warm is not None and past.same_head and warm[0] >= prompt.history_start
     if previous and is_inside and not forks and previous.timing.started // 60 == now // 60:
         return []

@@ -117,7 +117,9 @@ class ConversationMatcher:
             if threaded and threaded.id == found.id:
                 return threaded, self._goes_on(threaded)
             if self._turn > found.turn or self._extends(found):
-                return self._latest_of(found, snapshot), True
+                # A later turn on another provider, which is sent no thinking, hashes differently.
+                latest = self._by_ending(snapshot) if self._turn > found.turn + 1 else None
+                return latest if latest and latest.id == found.id else found, True
             sibling = sibling or found
         if sibling:
             return sibling, False
@@ -125,11 +127,6 @@ class ConversationMatcher:
         if threaded and (self._turn or compacted):
             return threaded, True
         return (found, True) if (found := self._by_ending(snapshot)) else None
-
-    def _latest_of(self, found: ConversationRecord, snapshot: Snapshot) -> ConversationRecord:
-        """A later turn on another provider, which is sent no thinking, hashes differently."""
-        latest = self._by_ending(snapshot) if self._turn > found.turn + 1 else None
-        return latest if latest and latest.id == found.id else found
 
     def _by_ending(self, snapshot: Snapshot) -> ConversationRecord | None:
         ending = self._ending_key(self._history.replies[-1] - 1) if self._turn else None

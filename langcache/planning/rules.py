@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 from dataclasses import dataclass
+from functools import cached_property
 
 from langcache.planning.costs import Rates
 
@@ -45,7 +46,7 @@ class Rules:
     unmarked_read: float | None = None
     """A request with no marker has an automatic cache, which reads at this multiple of input."""
 
-    @property
+    @cached_property
     def is_automatic(self) -> bool:
         """Whether a request with no marker is cached, at no charge for the write."""
         return not self.max_marks or self.unmarked_read is not None

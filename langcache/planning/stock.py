@@ -22,33 +22,19 @@ def stock_usage(
     lookup: CacheLookup, real: Usage, duration: float, from_others: bool, snapshot: Snapshot
 ) -> tuple[Usage | None, list[Update]]:
     """Estimate stock's counts for a request, or give `None` if they are the `real` ones."""
-    prompt, rules, now = (
-        lookup.context.original_prompt or lookup.given,
-        lookup.route.rules,
-        lookup.now,
-    )
+    prompt, rules = lookup.original, lookup.route.rules
     scale, ttl = real.input / lookup.given.tokens, prompt.requested_ttl or rules.ttls[0]
     size = round(prompt.tokens * scale)
     was_stock = lookup.context.mode != "optimize" and caches_as_written(prompt, rules)
     if prompt.end is None or size < rules.min_tokens or was_stock:
         return None, []
     heads = _marked_heads(prompt, rules.writes_unasked)
-    hit, read = _longest_hit(lookup, prompt, heads, snapshot)
-    if (real.read or 0) > lookup.warm_tokens:
-        # Even a small excess counts, unless it may be the error in the size of an entry of ours.
-        from_others |= lookup.others_exist or (hit is not None and hit == lookup.warm)
-    if from_others or (prompt is not lookup.given and not lookup.is_direct):
-        read = max(read, _read_from_others(lookup, real, prompt, scale))
-    read = min(read, size)
-    updates, ready = [], now + min(duration, FIRST_TOKEN_S)
-    for place in {prompt.end, hit or prompt.end, *heads}:
-        prefix = prompt.prefixes[place]
-        tokens = round(prefix.tokens * scale)
-        if place >= (hit or place) and tokens >= rules.min_tokens:
-            entry = StockEntry(prefix.layout, tokens, now if place == hit else ready, now + ttl)
-            updates.append(STOCK.put(prefix.key, entry, ttl))
+    hit, read = _longest_hit(lookup, heads, snapshot)
+    if from_others or _suggests_others(lookup, real, hit):
+        read = max(read, _read_from_others(lookup, real, scale))
+    updates = _entries(lookup, [prompt.end, *heads], hit, scale, ttl, duration)
+    read, end = min(read, size), round(prompt.prefixes[prompt.end].tokens * scale)
     if not rules.is_automatic:
-        end = round(prompt.prefixes[prompt.end].tokens * scale)
         return usage_of(size, read, [(end, ttl)], 0), updates
     used_markers = real.written or (rules.max_marks and real.read)
     is_real = lookup.prompt is prompt and not used_markers
@@ -58,7 +44,7 @@ def stock_usage(
 def uncompacted(lookup: CacheLookup, stock: Usage) -> Usage:
     """Add what compaction left out to stock's counts for the compacted prompt."""
     context, rules, previous = lookup.context, lookup.route.rules, lookup.previous
-    prompt, read = context.original_prompt or lookup.given, stock.billable()[0]
+    prompt, read = lookup.original, stock.billable()[0]
     size, ttl = stock.input + context.cut_tokens, prompt.requested_ttl or rules.ttls[0]
     is_warm = reads_history(lookup, stock)
     if context.compacted:  # stock has made no cut, so only a pause or a new head loses its entry
@@ -73,7 +59,7 @@ def uncompacted(lookup: CacheLookup, stock: Usage) -> Usage:
 
 def reads_history(lookup: CacheLookup, stock: Usage) -> bool:
     """Say whether stock's counts show a read that goes past the tools and the system prompt."""
-    prompt = lookup.context.original_prompt or lookup.given
+    prompt = lookup.original
     ends = candidates.turn_ends(prompt, len(prompt.history.blocks))
     read = stock.billable()[0] * prompt.tokens / max(1, stock.input)
     return read > 0 and _reads_history(prompt, read, ends[0] if ends else None)
@@ -91,9 +77,10 @@ def _marked_heads(prompt: Prompt, writes_unasked: bool) -> list[Place]:
 
 
 def _longest_hit(
-    lookup: CacheLookup, prompt: Prompt, heads: list[Place], snapshot: Snapshot
+    lookup: CacheLookup, heads: list[Place], snapshot: Snapshot
 ) -> tuple[Place | None, int]:
-    previous, turn_ends, extended = lookup.previous, lookup.turn_ends, None
+    """The longest of stock's entries that the request would read, and its tokens."""
+    prompt, previous, turn_ends, extended = lookup.original, lookup.previous, lookup.turn_ends, None
     if not (is_given := prompt is lookup.given):
         turn_ends = candidates.turn_ends(prompt, len(prompt.history.blocks))
     elif previous and previous.turn == prompt.turn and lookup.kept_blocks >= previous.length:
@@ -107,13 +94,38 @@ def _longest_hit(
     return None, 0
 
 
-def _read_from_others(lookup: CacheLookup, real: Usage, prompt: Prompt, scale: float) -> int:
+def _entries(
+    lookup: CacheLookup, marked: list[Place], hit: Place | None, scale: float, ttl: int, took: float
+) -> list[Update]:
+    """Renew the entry that stock would have read, and write those that it marks after that."""
+    now, updates = lookup.now, []
+    for place in {*marked, hit or marked[0]}:
+        prefix = lookup.original.prefixes[place]
+        tokens = round(prefix.tokens * scale)
+        if place >= (hit or place) and tokens >= lookup.route.rules.min_tokens:
+            ready = now if place == hit else now + min(took, FIRST_TOKEN_S)
+            entry = StockEntry(prefix.layout, tokens, ready, now + ttl)
+            updates.append(STOCK.put(prefix.key, entry, ttl))
+    return updates
+
+
+def _suggests_others(lookup: CacheLookup, real: Usage, hit: Place | None) -> bool:
+    """Whether another worker may have written what stock would read, short of clear proof."""
+    if lookup.original is not lookup.given and not lookup.is_direct:
+        return True
+    # Even a small excess counts, unless it may be the error in the size of an entry of ours.
+    is_known = lookup.others_exist or (hit is not None and hit == lookup.warm)
+    return is_known and (real.read or 0) > lookup.warm_tokens
+
+
+def _read_from_others(lookup: CacheLookup, real: Usage, scale: float) -> int:
     """The one correction for other workers: what stock would have read of their writes.
 
     This process knows of those only by the provider's count of what the real request read.
     """
-    read, sent, last = real.read or 0, lookup.given, lookup.last_turn_end
-    if any(read < sent.prefixes[at, WHOLE].tokens * scale for at in lookup.prompt.cuts):
+    read, prompt, sent, last = real.read or 0, lookup.original, lookup.given, lookup.last_turn_end
+    cuts = lookup.prompt.cuts
+    if cuts and read < sent.prefixes[max(cuts), WHOLE].tokens * scale:
         return 0  # stock divides nothing
     if prompt is not sent and not lookup.context.kept_head:
         return 0
