@@ -21,6 +21,7 @@ from langcache.planning.planner import Plan
 from langcache.planning.stock import caches_as_written
 from langcache.planning.usage import Usage
 from langcache.providers.base import Json, Reply
+from langcache.providers.failures import request_id_of
 from langcache.records.keys import reply_key
 
 
@@ -109,7 +110,7 @@ class Attempt:
         engine, call, context = self._engine, self.call, self._context
         usage = self._expected_usage() if call.estimated else self.usage
         evaluated, self._evaluated = self._evaluated, None
-        call.request_id = call.request_id or reply.id
+        call.request_id = call.request_id or (request_id_of(refusal) if refusal else reply.id)
         for record in price(engine.ledger, call, usage, refusal, self._dialect.price_list):
             if call.estimated:
                 record.output_tokens, record.incomplete = None, "output"

@@ -88,16 +88,18 @@ class Forecasts:
         skips = plan.choice is not None and plan.choice.policy < WritePolicy.ALL
         if skips or lookup.prompt is not prompt:
             self.store.commit([DEPARTING.change(lookup.site.key, partial(_earlier, prompt.turn))])
+        if prompt.turn <= plan.examples:
+            return False
         # The previous turn is in no record, and no request of this process has held it.
-        is_unseen = (
-            not (lookup.is_direct or lookup.context.compacted)
-            and prompt.turn > plan.examples
-            and prompt.seen_before < prompt.history.replies[-1]
-        )
-        reads_more = lookup.others_exist and (usage.read or 0) > read_boundary(lookup.warm_tokens)
-        if lookup.previous and (is_unseen or reads_more):
+        is_unseen = not (lookup.is_direct or lookup.context.compacted)
+        is_unseen = is_unseen and prompt.seen_before < prompt.history.replies[-1]
+        # Any conversation may have written the head, so only a read of the history tells.
+        known = max(lookup.warm_tokens, round(prompt.head_tokens * usage.input / prompt.tokens))
+        reads_more = lookup.others_exist and (usage.read or 0) > read_boundary(known)
+        if reads_more or (is_unseen and lookup.previous):
             self._shares_until = lookup.now + HOUR
-        return is_unseen
+        # With no sign of other workers, it is a first request that holds a reply, as a brief may.
+        return is_unseen and (lookup.others_exist or lookup.now < self._shares_until)
 
     def _stock_may_have_read(self, evaluated: Evaluated, stock: Usage) -> bool:
         """Whether a turn that follows another worker's may only seem cold through our doing."""

@@ -8,7 +8,7 @@ from langcache.planning import candidates
 from langcache.planning.cache_model import usage_of
 from langcache.planning.learning import read_boundary
 from langcache.planning.lookup import CacheLookup
-from langcache.planning.prompt import WHOLE, Place, Prompt
+from langcache.planning.prompt import WHOLE, Place, Prompt, last_markable
 from langcache.planning.records import STOCK, StockEntry
 from langcache.planning.rules import Rules
 from langcache.planning.tables import Snapshot, Update
@@ -72,8 +72,10 @@ def caches_as_written(prompt: Prompt, rules: Rules) -> bool:
 
 
 def _marked_heads(prompt: Prompt, writes_unasked: bool) -> list[Place]:
-    ends = () if writes_unasked else (prompt.head_end, prompt.markable(prompt.system_start - 1))
-    return [*filter(None, ends)]
+    """Where stock ends a write before the history: after the system prompt, and the tools."""
+    if writes_unasked:
+        return []
+    return [*filter(None, (prompt.head_end, last_markable(prompt.blocks, prompt.system_start - 1)))]
 
 
 def _longest_hit(

@@ -151,6 +151,15 @@ def _retry_after(causes: list[BaseException], text: str, now: float) -> float | 
     return None
 
 
+def request_id_of(error: BaseException) -> str | None:
+    """Find the request's id in an error's body, which a gateway passes on without the headers."""
+    for cause in causes_of(error):
+        body = getattr(cause, "body", None)
+        if isinstance(body, dict) and isinstance(found := body.get("request_id"), str):
+            return found
+    return None
+
+
 def headers_of(error: BaseException) -> Mapping[str, str]:
     """Find the headers of the response that an SDK's error holds."""
     response = getattr(error, "response", None)
