@@ -6,7 +6,8 @@ import pytest
 from langchain_core.messages import HumanMessage, SystemMessage
 
 from langcache import LangCache
-from langcache.testing import assert_cache_hits, assert_prefix_stable
+from langcache.diagnosis.causes import MISSES_IN_A_ROW
+from langcache.testing import Fault, assert_cache_hits, assert_prefix_stable
 from tests.helpers import LOOKUP, MARKED, SYSTEM, causes, converse, last_miss, text, tool_round
 
 
@@ -226,3 +227,29 @@ def test_passages_that_are_retrieved_twice_raise_no_alarm(claude, cache):
     for found in (1, 2, 3, 4), (5, 2, 3, 6), (3, 7, 8, 1), (9, 4, 1, 8):
         claude.invoke([SYSTEM, "".join(f"<doc>\n{text(700, n)}\n</doc>\n" for n in found)])
     assert not alarms(cache)
+
+
+def test_a_switch_that_an_outage_forced_gets_no_advice(fake, cache, warnings):
+    names = "sonnet-5", "sonnet-4-6"
+    first, backup = (fake.chat_model(f"anthropic:claude-{name}", max_retries=0) for name in names)
+    model, config = cache.wrap(first.with_fallbacks([backup])), {"metadata": {"thread_id": "t"}}
+    history = converse(model, 2, config=config)
+    fake.fail(Fault(529), times=1)
+    converse(model, 1, history, config=config)
+    miss = last_miss(cache)
+    assert (miss.cause, miss.looks_like, miss.saving_usd) == ("model_changed", "a failover", 0)
+    assert "Switch" not in miss.fix and not warnings()
+
+
+def test_only_a_run_of_unexplained_misses_is_warned_of(fake, cache, warnings):
+    model, history = cache.wrap(fake.chat_model("openai:gpt-5.2")), [SYSTEM]
+    converse(model, 1, history, 26_000)
+    for run in MISSES_IN_A_ROW - 1, MISSES_IN_A_ROW - 1, MISSES_IN_A_ROW:
+        assert not warnings()
+        converse(model, 1, history)
+        for _ in range(run):
+            fake.evict()
+            converse(model, 1, history)
+    assert causes(cache)[-MISSES_IN_A_ROW:] == ["provider_miss"] * MISSES_IN_A_ROW
+    [warning] = warnings()
+    assert "provider_miss" in warning
