@@ -96,7 +96,8 @@ class Forecasts:
         # Any conversation may have written the head, so only a read of the history tells.
         known = max(lookup.warm_tokens, round(prompt.head_tokens * usage.input / prompt.tokens))
         reads_more = lookup.others_exist and (usage.read or 0) > read_boundary(known)
-        if reads_more or (is_unseen and lookup.previous):
+        # Sub-agents on one thread also skip turns, but they have no history in common.
+        if reads_more or (is_unseen and lookup.previous and lookup.kept_blocks):
             self._shares_until = lookup.now + HOUR
         # With no sign of other workers, it is a first request that holds a reply, as a brief may.
         return is_unseen and (lookup.others_exist or lookup.now < self._shares_until)

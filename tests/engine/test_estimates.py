@@ -12,7 +12,7 @@ from langcache import Compaction, LangCache
 from langcache.engine.forecasts import OVER_WINDOW, SHARED_TURNS, UNSEEN_TURN
 from langcache.testing import Reply
 from tests import needs
-from tests.helpers import LOOKUP, SYSTEM, converse, text
+from tests.helpers import LOOKUP, SYSTEM, converse, text, tool_round
 from tests.providers.routes import ROUTES
 
 
@@ -103,6 +103,13 @@ def test_a_first_request_that_holds_a_reply_keeps_its_estimates(claude, cache, f
     calls = cache.report().calls
     assert any(not call.write_tokens for call in calls)
     assert not any(call.no_estimate for call in calls)
+
+
+def test_sub_agents_on_one_thread_are_not_taken_for_other_workers(claude, cache):
+    for run in 1, 2, 3:
+        rounds = [message for n in range(2 * run) for message in tool_round(f"{run}_{n}")]
+        claude.invoke([SYSTEM, text(100, run), *rounds], {"metadata": {"thread_id": "t"}})
+    assert not any(call.no_estimate for call in cache.report().calls)
 
 
 @pytest.mark.parametrize(
