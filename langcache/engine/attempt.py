@@ -138,11 +138,10 @@ class Attempt:
 
     def _expected_usage(self) -> Usage:
         """The counts of the input, if the provider did what the plan expected."""
-        plan, appended, given = self._outgoing.plan, self._outgoing.appended, self._outgoing.given
+        plan = self._outgoing.plan
         assert plan
         lookup, rules = plan.lookup, plan.lookup.route.rules
-        tokens = lookup.tokens + self._dialect.uncached_tokens(given)
-        tokens += appended.tail.tokens if appended else 0
+        tokens = lookup.tokens + self._uncached_tokens()
         if lookup.context.mode != "optimize" and not caches_as_written(lookup.given, rules):
             return Usage(tokens)
         if not rules.max_marks:
@@ -150,11 +149,14 @@ class Attempt:
         markers = plan.marker_tokens(lookup.scale)
         return usage_of(tokens, self._outgoing.read, markers, rules.min_tokens)
 
+    def _uncached_tokens(self) -> int:
+        """The size of what follows the planner's prompt, and is never cached."""
+        given, appended = self._outgoing.given, self._outgoing.appended
+        return self._dialect.uncached_tokens(given) + (appended.tail.tokens if appended else 0)
+
     def _answer(self, reply: Reply) -> ResponseFacts:
-        """The planner gets the counts without what follows its prompt and is never cached."""
-        call, usage, appended = self.call, self.usage, self._outgoing.appended
-        uncached = self._dialect.uncached_tokens(self._outgoing.given)
-        uncached += appended.tail.tokens if appended else 0
+        """What the planner learns from, with counts that cover only its own prompt."""
+        call, usage, uncached = self.call, self.usage, self._uncached_tokens()
         if usage and (usage.input <= 0 or usage.several_passes):
             usage = None
         elif usage and uncached:

@@ -63,9 +63,9 @@ class Forecasts:
         if evaluated and paid and usage and not usage.several_passes:
             self._compare(call, usage, evaluated)
         if context.kind == "summary" and "compaction" in call.features:
-            is_needed = self.store.get(OUTGROWN, _conversation(call, context))
-            call.stock_input_cost_usd = None if is_needed else 0.0
-            call.no_estimate = OVER_WINDOW if is_needed else None
+            call.stock_input_cost_usd = 0.0
+            if self.store.get(OUTGROWN, _conversation(call, context)):
+                call.stock_input_cost_usd, call.no_estimate = None, OVER_WINDOW
 
     def _compare(self, call: Call, usage: Usage, evaluated: Evaluated) -> None:
         """The order matters: a forecast starts from stock's cost for the prompt as compacted."""

@@ -28,7 +28,8 @@ def stock_usage(
     was_stock = lookup.context.mode != "optimize" and caches_as_written(prompt, rules)
     if prompt.end is None or size < rules.min_tokens or was_stock:
         return None, []
-    heads = _marked_heads(prompt, rules.writes_unasked)
+    tools_end = last_markable(prompt.blocks, prompt.system_start - 1)
+    heads = [] if rules.writes_unasked else [*filter(None, (prompt.head_end, tools_end))]
     hit, read = _longest_hit(lookup, heads, snapshot)
     if from_others or _suggests_others(lookup, real, hit):
         read = max(read, _read_from_others(lookup, real, scale))
@@ -69,13 +70,6 @@ def caches_as_written(prompt: Prompt, rules: Rules) -> bool:
     """Say whether a request that goes out untouched is cached as stock would cache it."""
     marked = prompt.requested_ttl or prompt.end in prompt.given_markers
     return bool(marked or rules.writes_unasked or rules.is_automatic)
-
-
-def _marked_heads(prompt: Prompt, writes_unasked: bool) -> list[Place]:
-    """Where stock ends a write before the history: after the system prompt, and the tools."""
-    if writes_unasked:
-        return []
-    return [*filter(None, (prompt.head_end, last_markable(prompt.blocks, prompt.system_start - 1)))]
 
 
 def _longest_hit(
