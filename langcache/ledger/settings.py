@@ -95,7 +95,9 @@ def options(comparisons: Mapping[str, Comparison], factors: Factors, on: set[str
     found = Options({}, {})
     for name, each, rival in _candidates(comparisons, factors, on):
         helps = each.estimate_usd < (1 - NEGLIGIBLE) * min(rival, 1) * each.paid_usd
-        (found.gains if helps else found.useless)[name] = each
+        # The calls that have no forecast for appending are those on which it would gain.
+        if helps or each.whole or name != "append_only":
+            (found.gains if helps else found.useless)[name] = each
     return found
 
 

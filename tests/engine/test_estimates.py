@@ -13,6 +13,7 @@ from langcache.engine.forecasts import OVER_WINDOW, SHARED_TURNS, UNSEEN_TURN
 from langcache.testing import Reply
 from tests import needs
 from tests.helpers import LOOKUP, SYSTEM, converse, text, tool_round
+from tests.ledger.records import report_of
 from tests.providers.routes import ROUTES
 
 
@@ -155,3 +156,11 @@ def test_the_estimates_hold_on_a_recorded_application(app):
     path = needs.shared(f"data/{app}.jsonl.xz")
     for (policy, _), error in forecasts.errors(path, CLAUDE, 1).items():
         assert abs(error.share) < (0.03 if policy == "stock" else 0.1) and not error.left_out
+
+
+@pytest.mark.parametrize("whole", [False, True])
+def test_only_a_whole_forecast_calls_appending_useless(whole):
+    _, calls = chats("langcache", count=1)
+    if not whole:
+        calls[-1].append_only_input_cost_usd = None
+    assert ("append_only" in report_of(calls).options.useless) == whole
