@@ -184,7 +184,7 @@ def test_a_short_prompt_is_said_once(claude, cache, warnings):
 
 
 def test_the_fixtures_run_an_agent_offline(fake_provider, prompt_cache):
-    with pytest.raises(AssertionError, match="No model call has reached"):
+    with pytest.raises(AssertionError, match="has reached langcache"):
         assert_cache_hits(prompt_cache)
     model = prompt_cache.wrap(fake_provider.chat_model("anthropic:claude-sonnet-5-5"))
     converse(model, 2, between=lambda: fake_provider.clock.advance(600))
