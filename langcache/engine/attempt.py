@@ -21,13 +21,14 @@ from langcache.planning.planner import Plan
 from langcache.planning.stock import caches_as_written
 from langcache.planning.usage import Usage
 from langcache.providers.base import Json, Reply
+from langcache.providers.failures import request_id_of
 from langcache.records.keys import reply_key
 
 
 class Outgoing:
     """What one attempt sends, and how that came about."""
 
-    __slots__ = ("added", "appended", "body", "given", "plan", "read")
+    __slots__ = ("added", "appended", "body", "given", "plan", "read", "withholds_thinking")
 
     def __init__(
         self, given: Json, plan: Plan | None = None, appended: Appended | None = None
@@ -39,11 +40,8 @@ class Outgoing:
         """The fields of ours that an error might name."""
         self.read = 0
         """How many tokens it is expected to read."""
-
-    @property
-    def withholds_thinking(self) -> bool:
+        self.withholds_thinking = bool(plan and plan.lookup.layout.thinking is Thinking.WITHHELD)
         """Whether the reply's thinking would be bound to bytes that only langcache sends."""
-        return self.plan is not None and self.plan.lookup.layout.thinking is Thinking.WITHHELD
 
 
 class Attempt:
@@ -86,15 +84,7 @@ class Attempt:
     ) -> Result | None:
         """Note how the attempt ended, and commit what its answer shows, if it had one."""
         engine, call, plan = self._engine, self.call, self._outgoing.plan
-        call.duration_s, call.tool = engine.clock.now() - call.at, reply.tool
-        if error and not isinstance(error, GeneratorExit):  # a caller may stop reading
-            call.error = type(error).__name__
-        elif answered and not reply.finished and not error:
-            call.error = "IncompleteStreamError"
-        self.usage = reply.usage()
-        if request.stream and self.usage is None and error and not isinstance(error, Exception):
-            call.estimated = plan is not None  # it was closed, cancelled or interrupted
-            call.incomplete = "all tokens, since the stream was stopped before their count"
+        self._note_ending(request, reply, error, answered=answered)
         if not (plan and answered):
             if plan and isinstance(error, Exception):
                 engine.store.commit([note_failure(plan)])
@@ -120,7 +110,7 @@ class Attempt:
         engine, call, context = self._engine, self.call, self._context
         usage = self._expected_usage() if call.estimated else self.usage
         evaluated, self._evaluated = self._evaluated, None
-        call.request_id = call.request_id or reply.id
+        call.request_id = call.request_id or (request_id_of(refusal) if refusal else reply.id)
         for record in price(engine.ledger, call, usage, refusal, self._dialect.price_list):
             if call.estimated:
                 record.output_tokens, record.incomplete = None, "output"
@@ -131,13 +121,27 @@ class Attempt:
             finally:
                 engine.ledger.add(record, context.origin.observers)
 
+    def _note_ending(
+        self, request: SdkRequest, reply: Reply, error: BaseException | None, *, answered: bool
+    ) -> None:
+        call = self.call
+        call.duration_s, call.tool = self._engine.clock.now() - call.at, reply.tool
+        if error and not isinstance(error, GeneratorExit):  # a caller may stop reading
+            call.error = type(error).__name__
+        elif answered and not reply.finished and not error:
+            call.error = "IncompleteStreamError"
+        self.usage = reply.usage()
+        was_stopped = error and not isinstance(error, Exception)  # closed, cancelled or interrupted
+        if request.stream and was_stopped and self.usage is None:
+            call.estimated = self._outgoing.plan is not None
+            call.incomplete = "all tokens, since the stream was stopped before their count"
+
     def _expected_usage(self) -> Usage:
         """The counts of the input, if the provider did what the plan expected."""
-        plan, appended, given = self._outgoing.plan, self._outgoing.appended, self._outgoing.given
+        plan = self._outgoing.plan
         assert plan
         lookup, rules = plan.lookup, plan.lookup.route.rules
-        tokens = lookup.tokens + self._dialect.uncached_tokens(given)
-        tokens += appended.tail.tokens if appended else 0
+        tokens = lookup.tokens + self._uncached_tokens()
         if lookup.context.mode != "optimize" and not caches_as_written(lookup.given, rules):
             return Usage(tokens)
         if not rules.max_marks:
@@ -145,11 +149,14 @@ class Attempt:
         markers = plan.marker_tokens(lookup.scale)
         return usage_of(tokens, self._outgoing.read, markers, rules.min_tokens)
 
+    def _uncached_tokens(self) -> int:
+        """The size of what follows the planner's prompt, and is never cached."""
+        given, appended = self._outgoing.given, self._outgoing.appended
+        return self._dialect.uncached_tokens(given) + (appended.tail.tokens if appended else 0)
+
     def _answer(self, reply: Reply) -> ResponseFacts:
-        """The planner gets the counts without what follows its prompt and is never cached."""
-        call, usage, appended = self.call, self.usage, self._outgoing.appended
-        uncached = self._dialect.uncached_tokens(self._outgoing.given)
-        uncached += appended.tail.tokens if appended else 0
+        """What the planner learns from, with counts that cover only its own prompt."""
+        call, usage, uncached = self.call, self.usage, self._uncached_tokens()
         if usage and (usage.input <= 0 or usage.several_passes):
             usage = None
         elif usage and uncached:
