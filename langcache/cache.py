@@ -31,6 +31,7 @@ from langcache.ledger.log import CallLog
 from langcache.ledger.metrics import Metrics
 from langcache.ledger.records import Call
 from langcache.ledger.report import Report
+from langcache.ledger.settings import Factors, Replayer
 from langcache.planning.context import Mode, Settings
 from langcache.planning.hashing import digester
 from langcache.planning.rules import TTL_SECONDS
@@ -164,7 +165,7 @@ class LangCache:
             digest=digester(secrets[0] if secrets else None),
             store=state,
             prices=price_list,
-            ledger=Ledger(price_list, sinks, notices, labels),
+            ledger=Ledger(price_list, sinks, notices, labels, replayer=_replayer(price_list)),
             notices=notices,
             secrets=secrets,
             on_request=on_request,
@@ -358,3 +359,12 @@ def _amount(name: str, value: float) -> float:
 def _check_listener(name: str, listener: object, takes: str) -> None:
     if not (listener is None or callable(listener)) or inspect.iscoroutinefunction(listener):
         raise TypeError(f"{name} must be a function that takes {takes}, and not async.")
+
+
+def _replayer(prices: Prices) -> Replayer:
+    def replay(calls: Sequence[Call]) -> Factors:
+        from langcache.replay.forecast import forecast  # no live call needs it
+
+        return forecast(calls, prices)
+
+    return replay

@@ -11,6 +11,8 @@ from pathlib import Path
 
 import click
 
+from langcache.cli.report import replayed
+
 STARTUP = Path(__file__).absolute().with_name("startup")
 FORWARDED = {
     getattr(signal, name)
@@ -154,7 +156,8 @@ def _report(log: Path, start: int, labels: Sequence[str]) -> str:
     source = LogFile(log)
     with log.open("rb") as file:
         file.seek(start if start <= log.stat().st_size else 0)
-        summary = LogSummary(source.parse(read_lines(file, MAX_LINE_BYTES)), labels, detailed=False)
+        calls = source.parse(read_lines(file, MAX_LINE_BYTES))
+        summary = LogSummary(calls, labels, detailed=False, replayer=replayed)
     if not source.records:
         return paragraphs([NO_CALLS])
     absent = [

@@ -139,6 +139,7 @@ def test_a_trial_sees_every_child_and_changes_nothing(place, fake, tmp_path):
     done = run(place, "--mode=observe", "--log=calls.jsonl", code=WORKERS)
     assert (done.returncode, done.stdout) == (3, "done\n")
     assert "3 requests" in done.stderr and "paid, in observe" in done.stderr
+    assert "No gain is forecast from: keep_alive, append_only, compaction." in done.stderr
     assert [markers(request.body) for request in fake.requests] == [{}] * 3
     assert len(log.read_bytes().splitlines()) == 4
 
