@@ -2,7 +2,7 @@
 
 python -m benchmarks.sessions [TRACE...] [--live 20] [--seed 0]
 
-With `--live`, so many sessions go through LangChain to the fake provider, to check the forecasts.
+With `--live`, so many sessions go through `create_agent` to the fake provider, as a check.
 Without a trace, it looks for the length of session at which compaction loses most.
 """
 
@@ -10,16 +10,21 @@ import argparse
 import random
 import time
 from itertools import pairwise
-from math import ceil
+from math import ceil, inf
 from pathlib import Path
 from statistics import median
 
-from langchain_core.messages import AIMessage, HumanMessage, SystemMessage, ToolMessage
+from langchain.agents import create_agent
+from langchain.agents.middleware import SummarizationMiddleware
+from langchain_anthropic.middleware import AnthropicPromptCachingMiddleware
+from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
+from langchain_core.messages.utils import count_tokens_approximately
 from msgspec.structs import replace
 
 from benchmarks.compaction import CLAUDE, asks_for_summary
 from benchmarks.deployment import log_only_faults
 from benchmarks.lifetime import Traffic, conversation, load, rescheduled
+from benchmarks.prefixes import OLDER_ACCOUNT
 from benchmarks.traffic import print_table, prose
 from langcache import Compaction, LangCache
 from langcache.compaction.policy import REREAD_CALLS, REREAD_MOST, REREAD_SHARE, worth_a_cut
@@ -28,7 +33,6 @@ from langcache.providers.prices import Prices
 from langcache.replay import Conversation
 from langcache.replay.baselines import fixed_cost
 from langcache.replay.cuts import BAND, SUMMARY_TOKENS, Cuts
-from langcache.replay.forecast import forecast
 from langcache.replay.pricing import at_list_prices
 from langcache.replay.totals import RUNS
 from langcache.replay.traffic import Recorded
@@ -37,7 +41,13 @@ from langcache.testing import FakeProvider, Reply
 
 READ_PRICE = 0.05
 TURN_TOKENS = 2_000  # of a history that a session already has when its recording begins
-STOCK_TRIGGER = 100_000
+STOCK, TUNED = "Stock", "Tuned stock: 1 hour, summaries at 100k"
+BASELINES = {  # the TTL, and the size at which a prompt is summarized
+    STOCK: (300, inf),
+    "Stock, 1 hour": (3600, inf),
+    "Stock, summaries at 170k": (300, 170_000),
+    TUNED: (3600, 100_000),
+}
 LARGEST_LIVE = 900_000  # a session must fit the model's window with no compaction
 MODELS = ("claude-sonnet-5-5", "claude-sonnet-4-5", "gpt-6.2-sol", "gpt-5.2", "gemini-3.8-flash")
 GROWTHS = (1_000, 4_000, 15_000)
@@ -59,41 +69,39 @@ def growing(session: Conversation) -> Conversation:
     return replace(session, requests=requests, first_turn=turns)
 
 
-def stock(session: Conversation, ttl: int, summaries: float = 0.0) -> PolicyCost:
-    tokens = sum(request.tokens for request in session.requests)
-    return PolicyCost(new_tokens=fixed_cost(session, ttl), summaries=summaries, tokens=tokens)
-
-
-def stock_with_summaries(session: Conversation) -> PolicyCost:
-    """The 1-hour TTL, and a summary from a transcript at the trigger, unless it frees little."""
+def stock(session: Conversation, ttl: int, trigger: float) -> PolicyCost:
+    """Stock caching, with a summary from a transcript at the trigger, unless it frees little."""
     cuts, requests, summaries = Cuts(session), [], 0.0
     for recorded in session.requests:
         request = cuts.view(recorded)
-        cut = cuts.estimate(request) if request.tokens >= STOCK_TRIGGER else None
-        if cut and worth_a_cut(BAND, cut, STOCK_TRIGGER):
+        cut = cuts.estimate(request) if request.tokens >= trigger else None
+        if cut and worth_a_cut(BAND, cut, trigger):
             # A transcript has no tools or system prompt.
             summaries += cuts.make(cut, 0) - cut.head * session.rates.input
             request = cuts.view(recorded)
         cuts.answered(request)
         requests.append(request)
-    return stock(replace(session, requests=requests), 3600, summaries)
+    cost = fixed_cost(replace(session, requests=requests), ttl)
+    return PolicyCost(new_tokens=cost, summaries=summaries, tokens=sum(r.tokens for r in requests))
+
+
+def bills_of(sessions: Traffic) -> dict[str, list[PolicyCost]]:
+    simulation = Simulation(sessions)
+    bills = {name: [stock(each, *how) for each in sessions] for name, how in BASELINES.items()}
+    return bills | {name: simulation.bills(*setting) for name, setting in RUNS.items()}
 
 
 def print_bills(sessions: Traffic) -> None:
-    bills = {
-        "Stock": [stock(each, 300) for each in sessions],
-        "Stock, 1 hour": [stock(each, 3600) for each in sessions],
-        "Stock, 1 hour, summaries": [stock_with_summaries(each) for each in sessions],
-    } | {name: Simulation(sessions).bills(*setting) for name, setting in RUNS.items()}
-    plain, tuned = (PolicyCost.sum(bills[n]).total for n in ("Stock", "Stock, 1 hour, summaries"))
+    bills = bills_of(sessions)
+    plain, tuned = (PolicyCost.sum(bills[name]).total for name in (STOCK, TUNED))
     calls, rows = sum(len(each.requests) for each in sessions), []
     for name, costs in bills.items():
         whole = PolicyCost.sum(costs)
-        ratios = [base.total / cost.total for base, cost in zip(bills["Stock"], costs, strict=True)]
+        ratios = [base.total / cost.total for base, cost in zip(bills[STOCK], costs, strict=True)]
         figures = (plain / whole.total, tuned / whole.total, median(ratios), min(ratios))
         losers = f"{sum(ratio < 0.98 for ratio in ratios) / len(ratios):.0%}"
         rows.append([name, *(f"{f:.2f}" for f in figures), losers, f"{whole.tokens // calls:,}"])
-    header = ["Stock ÷ it", "Stock with summaries ÷ it", "Median session", "Worst session"]
+    header = ["Stock ÷ it", "Tuned stock ÷ it", "Median session", "Worst session"]
     print_table([f"{len(sessions):,} sessions", *header, "Under 0.98", "Mean prompt"], rows)
 
 
@@ -115,16 +123,33 @@ def worst_length(model: str, growth: int) -> str:
 
 
 class LiveRun:
-    """Sessions sent through LangChain, as made-up text of the recorded sizes and times."""
+    """Sessions sent through an agent's middleware, as made-up text of the recorded sizes and times.
 
-    def __init__(self, *, compaction: bool = False, rereads: bool = True, **options) -> None:
-        self.fake, self._rereads = FakeProvider(keep_bodies=False), rereads
-        self.fake.respond, self._rng = self._respond, random.Random(0)
-        self.cache = LangCache(clock=self.fake.clock, **options)
-        stock = {"cache_control": {"type": "ephemeral"}} if options.get("mode") == "observe" else {}
-        model = self.fake.chat_model(CLAUDE, max_tokens=4096).bind_tools(TOOLS, **stock)
+    The agent's tools are only schemas, so that each invocation is one call of the model.
+    """
+
+    def __init__(self, setting: str) -> None:
+        # A newer account would refuse the thinking that stock keeps after a summary.
+        self.fake = FakeProvider(keep_bodies=False, assume=OLDER_ACCOUNT)
+        self._rng = random.Random(0)
+        self.fake.respond, self._reply, self._summaries = self._respond, Reply(), []
+        self._model = self.fake.chat_model(CLAUDE, max_tokens=4096)
+        keep_alive, compaction = RUNS.get(setting, (False, False))
+        mode = "optimize" if setting in RUNS else "observe"
+        self.cache = LangCache(clock=self.fake.clock, mode=mode, keep_alive=keep_alive)
         compact = Compaction(early="auto") if compaction else None
-        self._model, self._reply = self.cache.wrap(model, compact=compact), Reply()
+        self._middleware = [self.cache.middleware(compact=compact)]
+        if setting == STOCK:
+            self._middleware += [AnthropicPromptCachingMiddleware()]
+        elif setting == TUNED:
+            summarization = SummarizationMiddleware(
+                self._model,
+                trigger=("tokens", BASELINES[TUNED][1]),
+                keep=("tokens", BAND.keep),
+                token_counter=lambda messages: count_tokens_approximately(messages),
+                trim_tokens_to_summarize=None,
+            )
+            self._middleware = [summarization, AnthropicPromptCachingMiddleware(ttl="1h")]
 
     def play(self, sessions: Traffic) -> "LiveRun":
         start = self.fake.clock.now()
@@ -138,12 +163,14 @@ class LiveRun:
     @property
     def cost_usd(self) -> float:
         """The provider's bill for input, and the summaries' output."""
-        summaries = self.cache.report().where(kind="summary")
-        return self.fake.input_cost_usd + summaries.cost_usd - summaries.input_cost_usd
+        output = sum(each.cost_usd - each.input_cost_usd for each in self._summaries)
+        return self.fake.input_cost_usd + output
 
     def _play(self, session: Conversation, start: float) -> None:
-        size = session.requests[0].head_tokens
-        history = [SystemMessage(prose(self._rng, size), id=str(session.requests[0].at))]
+        size, history = session.requests[0].head_tokens, []
+        agent = create_agent(
+            self._model, TOOLS, system_prompt=prose(self._rng, size), middleware=self._middleware
+        ).with_config(metadata={"thread_id": str(session.requests[0].at)})
         for _ in range(session.first_turn):
             history += HumanMessage(prose(self._rng, TURN_TOKENS)), AIMessage("Done.")
             size += TURN_TOKENS
@@ -151,51 +178,39 @@ class LiveRun:
         for request in session.requests:
             self.fake.clock.set(start + request.at)
             added, size = max(5, request.tokens - size), request.tokens
-            before, sent = sent, self._call(history, added, request.tool)
-            if self._rereads and sent < before:
+            before, sent = sent, self._call(agent, history, added, request.tool)
+            if sent < before:
                 again = min(round((before + added - sent) * REREAD_SHARE), REREAD_MOST)
                 for _ in range(calls := ceil(REREAD_CALLS * again / REREAD_MOST)):
-                    sent = self._call(history, again // calls, request.tool)
+                    sent = self._call(agent, history, again // calls, request.tool)
 
-    def _call(self, history: list, tokens: int, tool: str | None) -> int:
+    def _call(self, agent, history: list, tokens: int, tool: str | None) -> int:
         """Add a message of so many tokens and its reply. Returns the size of the prompt sent."""
-        text, called = prose(self._rng, tokens), getattr(history[-1], "tool_calls", None)
-        history.append(
-            ToolMessage(text, tool_call_id=called[0]["id"]) if called else HumanMessage(text)
-        )
+        text = prose(self._rng, tokens)
+        called = history and history[-1].tool_calls
+        new = ToolMessage(text, tool_call_id=called[0]["id"]) if called else HumanMessage(text)
         self._reply = Reply(tool_calls=[{"name": tool, "args": {}}]) if tool else Reply("Done.")
-        history.append(self._model.invoke(history, {"metadata": {"thread_id": history[0].id}}))
+        history[:] = agent.invoke({"messages": [*history, new]})["messages"]
         return history[-1].usage_metadata["input_tokens"]
 
     def _respond(self, request) -> Reply | str:
-        return prose(self._rng, SUMMARY_TOKENS) if asks_for_summary(request) else self._reply
+        if not asks_for_summary(request):
+            return self._reply
+        self._summaries.append(request)
+        return prose(self._rng, SUMMARY_TOKENS)
 
 
-def forecast_costs(sessions: Traffic) -> tuple[float, dict[str, float]]:
-    """What stock caching costs in mode observe, and that run's forecast for each setting."""
-    observed = LiveRun(mode="observe").play(sessions)
-    report = observed.cache.report()
-    factors = forecast(report.calls, Prices())
-    return observed.cost_usd, {
-        name: report.forecast["optimize"] * factors[name] for name in SETTINGS
-    }
-
-
-def real_cost(sessions: Traffic, setting: str, *, rereads: bool = True) -> float:
-    keep_alive, compaction = SETTINGS[setting]
-    run = LiveRun(keep_alive=keep_alive, compaction=compaction, rereads=rereads)
-    return run.play(sessions).cost_usd
-
-
-def print_forecasts(sessions: Traffic) -> None:
-    (paid, expected), rows = forecast_costs(sessions), []
-    runs = [(name, name, True) for name in SETTINGS]
-    for title, name, rereads in [*runs, ("compaction, no re-reading", "compaction", False)]:
-        real = real_cost(sessions, name, rereads=rereads)
-        error = f"{expected[name] / real - 1:+.1%}"
-        rows.append([title, f"{expected[name]:.2f}", f"{real:.2f}", error, f"{paid / real:.2f}"])
+def print_live(sessions: Traffic) -> None:
+    observed = LiveRun(STOCK).play(sessions)
+    forecast, simulated = observed.cache.report().forecast, bills_of(sessions)
+    rows = []
+    for name in (TUNED, *SETTINGS):
+        real = LiveRun(name).play(sessions).cost_usd
+        expected = PolicyCost.sum(simulated[STOCK]).total / PolicyCost.sum(simulated[name]).total
+        error = f"{forecast[name] / real - 1:+.1%}" if name in forecast else ""
+        rows.append([name, f"{expected:.2f}", f"{observed.cost_usd / real:.2f}", error])
     title = f"{len(sessions)} sessions, {sum(len(each.requests) for each in sessions):,} calls"
-    print_table([title, "Forecast, $", "Real run, $", "Error", "Stock ÷ real run"], rows)
+    print_table([title, "Stock ÷ it, replayed", "Really run", "The forecast's error"], rows)
 
 
 def main() -> None:
@@ -211,7 +226,7 @@ def main() -> None:
         return print_bills(rescheduled(sessions, options.seed))
     log_only_faults()
     fitting = [each for each in sessions if each.requests[-1].tokens < LARGEST_LIVE]
-    return print_forecasts(rescheduled(fitting, options.seed)[: options.live])
+    return print_live(rescheduled(fitting, options.seed)[: options.live])
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from benchmarks.lifetime import conversation
-from benchmarks.sessions import forecast_costs, real_cost
+from benchmarks.sessions import STOCK, TUNED, LiveRun, bills_of
 from langcache import LangCache
 from langcache.providers.prices import Prices
 from langcache.replay.forecast import forecast
@@ -66,12 +66,17 @@ def test_a_sample_keeps_the_dear_conversation_and_weighs_the_rest(long_and_slow,
     assert forecast(crowd + long_and_slow, Prices()) == pytest.approx(whole, rel=0.1)
 
 
-def test_the_forecasts_are_what_really_running_costs():
+def test_the_forecasts_and_the_replay_are_what_really_running_costs():
     gaps = [20] * 9 + [700] + [20] * 9 + [6000] + [20] * 5
     sessions = [conversation(gaps, size=12_000, growth=5_000, tools=True)]
     requests = [replace(each, head_tokens=8_000) for each in sessions[0].requests]
     sessions = [replace(sessions[0], requests=requests)]
-    stock, expected = forecast_costs(sessions)
-    real = {name: real_cost(sessions, name) for name in NAMES}
-    assert expected == pytest.approx(real, rel=0.1)
-    assert real["keep_alive_and_compaction"] < 0.9 * stock
+    real = {name: LiveRun(name).play(sessions).cost_usd for name in (*NAMES, TUNED)}
+    observed, replayed = LiveRun(STOCK).play(sessions), bills_of(sessions)
+    report = observed.cache.report()
+    for name in NAMES[:2]:
+        assert report.forecast[name] == pytest.approx(real[name], rel=0.1)
+    for name, cost in real.items():
+        expected = replayed[name][0].total / replayed[STOCK][0].total
+        assert cost / observed.cost_usd == pytest.approx(expected, rel=0.1), name
+    assert real["keep_alive_and_compaction"] < 0.9 * observed.cost_usd
