@@ -1,18 +1,19 @@
 """Simulated input cost of the lifetime policy, on timing traces or else on synthetic traffic.
 
-python -m benchmarks.lifetime [TRACE...] [--read-price 0.05] [--samples 6]
+python -m benchmarks.lifetime [TRACE...] [--read-price 0.05]
 """
 
 import argparse
 import random
 from collections.abc import Callable, Iterable, Sequence
-from itertools import accumulate, starmap
+from itertools import accumulate
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from langcache.replay import Conversation, Request, claude_rates, replay
-from langcache.replay.baselines import fixed_cost
+from benchmarks.traffic import print_table
+from langcache.replay import Conversation, Request, claude_rates
+from langcache.replay.baselines import fixed_cost, floor_cost
 from langcache.replay.files import read_recording
 from langcache.replay.pricing import at_read_price
 from langcache.replay.worker import Simulation
@@ -92,10 +93,10 @@ def synthetic(
     ]
 
 
-def rescheduled(traffic: Traffic, seed: int, spacing: float | None = None) -> Traffic:
-    """In a new order: `spacing` seconds apart, or each after the one before."""
+def scheduled(traffic: Traffic, spacing: float | None = None) -> Traffic:
+    """Start the conversations `spacing` seconds apart, or each after the one before."""
     moved, clock = [], 0.0
-    for each in random.Random(seed).sample(list(traffic), len(traffic)):
+    for each in traffic:
         shift = clock - each.requests[0].at
         moved.append(replace(each, requests=[replace(r, at=r.at + shift) for r in each.requests]))
         clock = moved[-1].requests[-1].at if spacing is None else clock + spacing
@@ -115,75 +116,54 @@ def load(path: Path, read: float) -> Traffic:
     return at_read_price(read_recording(path).conversations, read).conversations
 
 
-def table(title: str, header: str, rows: Iterable[Sequence[str | float]]) -> None:
-    print(f"\n### {title}\n\n| {header} |\n{'|---' * (header.count('|') + 1)}|")
-    for row in rows:
-        print("|", " | ".join(c if isinstance(c, str) else f"{c:.3f}" for c in row), "|")
+def against_the_floor(traffic: Traffic) -> list[str]:
+    simulation, floor = Simulation(traffic), sum(map(floor_cost, traffic))
+    stock = fixed(traffic, 300), fixed(traffic, 3600), best_timer(traffic)
+    ours = (simulation.cost(keep_alive).total for keep_alive in (False, True))
+    return [f"{cost / floor:.3f}" for cost in (*stock, *ours)]
 
 
-def against_the_floor(title: str, traffic: Traffic) -> list[str | float]:
-    totals = replay(traffic)
-    stock = [totals.uncached, totals.stock_short, totals.stock_long, best_timer(traffic)]
-    costs = [*stock, totals.langcache.total, totals.keep_alive.total]
-    return [title, *(cost / totals.floor for cost in costs)]
+def cold_starts(traffic: Traffic, spacing: float | None) -> list[str]:
+    """The trace's first three runs of conversations, each on a worker that has learned nothing."""
+    runs = [scheduled(traffic[n * SAMPLE : (n + 1) * SAMPLE], spacing) for n in range(3)]
+    default = (Simulation(run).cost(keep_alive=False).total / fixed(run, 300) for run in runs)
+    pinged = (Simulation(run).cost(keep_alive=True).total / best_timer(run) for run in runs)
+    return [", ".join(f"{ratio:.3f}" for ratio in ratios) for ratios in (default, pinged)]
 
 
-def cold_starts(title: str, traffic: Traffic, samples: int) -> list[str | float]:
-    """Samples of the traffic: one conversation after another, and in a burst."""
-    row: list[str | float] = [title]
-    for spacing in (None, 30):
-        runs = [rescheduled(traffic, seed, spacing)[:SAMPLE] for seed in range(samples)]
-        default = [Simulation(run).cost(keep_alive=False).total / fixed(run, 300) for run in runs]
-        pinged = [Simulation(run).cost(keep_alive=True).total / best_timer(run) for run in runs]
-        row += span(default), span(pinged)
-    return row
-
-
-def against_stock(shape: str, read: float) -> list[str | float]:
+def against_stock(shape: str, read: float) -> list[str]:
     runs = [synthetic(shape, 300, gap, seed, read) for seed, gap in enumerate((5, 120, 3600))]
     stock = [fixed(run, 300) for run in runs]
-    row: list[str | float] = [shape, sum(fixed(run, 3600) for run in runs) / sum(stock)]
+    row = [shape, f"{sum(fixed(run, 3600) for run in runs) / sum(stock):.3f}"]
     for keep_alive in (False, True):
         ours = [Simulation(run).cost(keep_alive=keep_alive).total for run in runs]
-        row.append(span([cost / base for cost, base in zip(ours, stock, strict=True)]))
+        ratios = [cost / base for cost, base in zip(ours, stock, strict=True)]
+        row.append(f"{min(ratios):.3f} to {max(ratios):.3f}")
     return row
-
-
-def span(ratios: Sequence[float]) -> str:
-    return f"{min(ratios):.3f} to {max(ratios):.3f}"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("traces", nargs="*", type=Path)
     parser.add_argument("--read-price", type=float, default=0.05, help="as a share of input's")
-    parser.add_argument("--samples", type=int, default=6, help="of 120 conversations from a trace")
     options = parser.parse_args()
     if not options.traces:
-        rows = (against_stock(shape, options.read_price) for shape in SHAPES)
-        header = "Shape | Stock 1h | langcache | Keep-alive"
-        return table("Synthetic traffic, as multiples of stock 5m", header, rows)
+        rows = [against_stock(shape, options.read_price) for shape in SHAPES]
+        return print_table(["÷ stock 5m", "Stock 1h", "langcache", "Keep-alive"], rows)
 
-    traces = {
-        path.name.partition(".")[0]: load(path, options.read_price) for path in options.traces
-    }
-    held_out = {name: traffic[1::2] for name, traffic in traces.items()}
-    columns = "Trace | Uncached | Stock 5m | Stock 1h | Best timer | langcache | Keep-alive"
-    table(
-        "Recorded traces, as multiples of the floor",
-        columns,
-        starmap(against_the_floor, traces.items()),
+    traces = [(p.name.partition(".")[0], load(p, options.read_price)) for p in options.traces]
+    print_table(
+        ["÷ the floor", "Stock 5m", "Stock 1h", "Best timer", "langcache", "Keep-alive"],
+        [[name, *against_the_floor(traffic)] for name, traffic in traces],
     )
-    table(
-        "The half of each trace that no constant was chosen on",
-        columns,
-        (against_the_floor(name, half) for name, half in held_out.items() if half),
-    )
-    large = {name: half for name, half in held_out.items() if len(half) >= SAMPLE}
-    return table(
-        "Cold starts in that half: langcache ÷ stock 5m, and keep-alive ÷ the best timer",
-        "Trace | In turn | In turn, keep-alive | Burst | Burst, keep-alive",
-        (cold_starts(name, half, options.samples) for name, half in large.items()),
+    return print_table(
+        [f"Cold starts on {SAMPLE}", "langcache ÷ stock 5m", "Keep-alive ÷ best timer"],
+        [
+            [f"{name}, {title}", *cold_starts(traffic, spacing)]
+            for name, traffic in traces
+            if len(traffic) > 2 * SAMPLE
+            for title, spacing in (("in turn", None), ("30 seconds apart", 30))
+        ],
     )
 
 

@@ -23,7 +23,7 @@ from msgspec.structs import replace
 
 from benchmarks.compaction import CLAUDE, asks_for_summary
 from benchmarks.deployment import log_only_faults
-from benchmarks.lifetime import Traffic, conversation, load, rescheduled
+from benchmarks.lifetime import Traffic, conversation, load, scheduled
 from benchmarks.prefixes import OLDER_ACCOUNT
 from benchmarks.traffic import print_table, prose
 from langcache import Compaction, LangCache
@@ -222,11 +222,11 @@ def main() -> None:
     if not options.traces:
         return print_worst_cases()
     sessions = [growing(each) for path in options.traces for each in load(path, READ_PRICE)]
-    if not options.live:
-        return print_bills(rescheduled(sessions, options.seed))
+    if options.live:
+        sessions = [each for each in sessions if each.requests[-1].tokens < LARGEST_LIVE]
+    sessions = scheduled(random.Random(options.seed).sample(sessions, len(sessions)))
     log_only_faults()
-    fitting = [each for each in sessions if each.requests[-1].tokens < LARGEST_LIVE]
-    return print_live(rescheduled(fitting, options.seed)[: options.live])
+    return print_live(sessions[: options.live]) if options.live else print_bills(sessions)
 
 
 if __name__ == "__main__":

@@ -252,6 +252,7 @@ def test_a_log_has_the_same_forecasts_as_its_report(run, tmp_path, mode):
         converse(model, 16, tokens=10_000, between=lambda: fake.clock.advance(400))
     found = totals(run(path.read_bytes(), "--json"))
     reported = totals(CliRunner().invoke(report, [str(path), "--json"]))["forecast"]
+    assert cache.report().forecast == pytest.approx(reported)
     names = {"stock": "stock_5m", "optimize": "langcache"}
     assert {name: found[names.get(name, name)] for name in reported} == pytest.approx(reported)
     assert found["keep_alive"] < found["compaction"] < found["langcache"]

@@ -107,3 +107,8 @@ def test_recorded_traces(name):
     assert totals.floor == pytest.approx(sum(reference["floor"](each, read) for each in steps))
     assert totals.langcache.total < min(stock) * (1 if name == "chat_mooncake" else 1.03)
     assert totals.keep_alive.total < 1.02 * best_timer(traffic)
+
+
+def test_keep_alive_is_near_the_best_timer_from_a_cold_start():
+    traffic = load(shared("data/second/traces/claude_code_weka.jsonl.gz"), 0.05)[:120]
+    assert Simulation(traffic).cost(keep_alive=True).total < 1.02 * best_timer(traffic)
