@@ -1,6 +1,6 @@
 """Simulated input bills of real services' logs, with each call sent at its recorded time.
 
-python -m benchmarks.logs FILE.jsonl.xz... [--calls 1200]
+python -m benchmarks.logs FILE.jsonl.xz... [--calls N]
 
 A line holds a prompt's text, or else the ids and sizes of its parts, for which text is made up.
 """
@@ -55,7 +55,7 @@ async def bill(records: list[dict], contender: str) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("logs", nargs="+", type=Path)
-    parser.add_argument("--calls", type=int, default=1200, help="the first so many of each log")
+    parser.add_argument("--calls", type=int, help="only the first so many of each log")
     options, rows = parser.parse_args(), []
     log_only_faults()
     for path in options.logs:

@@ -9,7 +9,8 @@ Without a trace, it looks for the length of session at which compaction loses mo
 import argparse
 import random
 import time
-from itertools import pairwise
+from bisect import bisect
+from itertools import accumulate, pairwise
 from math import ceil, inf
 from pathlib import Path
 from statistics import median
@@ -27,12 +28,18 @@ from benchmarks.lifetime import Traffic, conversation, load, scheduled
 from benchmarks.prefixes import OLDER_ACCOUNT
 from benchmarks.traffic import print_table, prose
 from langcache import Compaction, LangCache
-from langcache.compaction.policy import REREAD_CALLS, REREAD_MOST, REREAD_SHARE, worth_a_cut
+from langcache.compaction.policy import (
+    REREAD_CALLS,
+    REREAD_MOST,
+    REREAD_SHARE,
+    CutEstimate,
+    summary_cost,
+)
 from langcache.planning.rules import DAY
 from langcache.providers.prices import Prices
 from langcache.replay import Conversation
 from langcache.replay.baselines import fixed_cost
-from langcache.replay.cuts import BAND, SUMMARY_TOKENS, Cuts
+from langcache.replay.cuts import BAND, SUMMARY_TOKENS
 from langcache.replay.pricing import at_list_prices
 from langcache.replay.totals import RUNS
 from langcache.replay.traffic import Recorded
@@ -70,17 +77,27 @@ def growing(session: Conversation) -> Conversation:
 
 
 def stock(session: Conversation, ttl: int, trigger: float) -> PolicyCost:
-    """Stock caching, with a summary from a transcript at the trigger, unless it frees little."""
-    cuts, requests, summaries = Cuts(session), [], 0.0
-    for recorded in session.requests:
-        request = cuts.view(recorded)
-        cut = cuts.estimate(request) if request.tokens >= trigger else None
-        if cut and worth_a_cut(BAND, cut, trigger):
-            # A transcript has no tools or system prompt.
-            summaries += cuts.make(cut, 0) - cut.head * session.rates.input
-            request = cuts.view(recorded)
-        cuts.answered(request)
-        requests.append(request)
+    """Stock caching, with `SummarizationMiddleware` as it behaves in `LiveRun`.
+
+    It waits until the history or the last reply's count reaches the trigger, keeps the newest
+    turns that fit in `BAND.keep`, and sends the others uncached to be summarized.
+    """
+    first, rates, requests, summaries = session.requests[0], session.rates, [], 0.0
+    head, turns = first.head_tokens, [TURN_TOKENS] * session.first_turn
+    size, sent = head + sum(turns), 0
+    for request in session.requests:
+        turns.append(request.tokens - size)
+        size, shared = request.tokens, sent
+        if max(sent, sum(turns)) >= trigger:
+            kept = max(1, bisect(list(accumulate(reversed(turns))), BAND.keep))
+            after = head + SUMMARY_TOKENS + sum(turns[-kept:])
+            cut = CutEstimate(head + sum(turns), after, head, SUMMARY_TOKENS, ())
+            if cut.saving > 0:
+                summaries += summary_cost(rates, sum(turns[:-kept]), 0, SUMMARY_TOKENS)
+                summaries += cut.rereading_reads * rates.read
+                turns, shared = [SUMMARY_TOKENS, *turns[-kept:], cut.reread], head
+        sent = head + sum(turns)
+        requests.append(replace(request, tokens=sent, shared=shared))
     cost = fixed_cost(replace(session, requests=requests), ttl)
     return PolicyCost(new_tokens=cost, summaries=summaries, tokens=sum(r.tokens for r in requests))
 
@@ -100,7 +117,7 @@ def print_bills(sessions: Traffic) -> None:
         ratios = [base.total / cost.total for base, cost in zip(bills[STOCK], costs, strict=True)]
         figures = (plain / whole.total, tuned / whole.total, median(ratios), min(ratios))
         losers = f"{sum(ratio < 0.98 for ratio in ratios) / len(ratios):.0%}"
-        rows.append([name, *(f"{f:.2f}" for f in figures), losers, f"{whole.tokens // calls:,}"])
+        rows.append([name, *(f"{f:.3f}" for f in figures), losers, f"{whole.tokens // calls:,}"])
     header = ["Stock ÷ it", "Tuned stock ÷ it", "Median session", "Worst session"]
     print_table([f"{len(sessions):,} sessions", *header, "Under 0.98", "Mean prompt"], rows)
 

@@ -33,7 +33,9 @@ def demo(model: str | None) -> None:
             raise click.ClickException(f"Cannot run {model}: {error}") from error
         before, after = stock.cost_usd, ours.cost_usd
         change = f"{after / before - 1:+z.0%}" if before and after else ""
-        rows.append([application.name, application.setting, dollars(before), dollars(after), change])
+        rows.append(
+            [application.name, application.setting, dollars(before), dollars(after), change]
+        )
         if application.tells_time:
             misses = [call.miss for call in stock.calls if call.miss and call.miss.lost_usd]
 
