@@ -161,7 +161,7 @@ class Report:
     def savings(self) -> list[Saving]:
         """The changes that would have saved most, largest first. They overlap, so do not add."""
         found = [
-            Saving(each.paid_usd - each.estimate_usd, f"Set {self.options.code(name)}.")
+            Saving(each.paid_usd - each.estimate_usd, f"Use {self.options.code(name)}.")
             for name, each in self.options.gains.items()
         ]
         # A replay weighs a longer life for every entry, and a miss only for its own.
@@ -273,7 +273,8 @@ def as_words(report: Report, tables: Sequence[str], shown_misses: int) -> str:
         misses[shown_misses:] = [("", f"{len(rest):,} more cost less.")]
     if misses:
         parts.append(table.listing("Misses, costliest first, against reading the cache", misses))
-    parts += *tables, paragraphs(notes(report)), paragraphs(next_step(report))
+    advice, *code = next_step(report)
+    parts += *tables, paragraphs(notes(report)), "\n".join([paragraphs([advice]), *code])
     return "\n\n".join(filter(None, parts))
 
 
@@ -331,7 +332,7 @@ def next_step(report: Report) -> list[str]:
         each = options.gains[name]
         saved = 1 - each.estimate_usd / each.paid_usd
         words = f"Try this first, with your other settings, to save about {saved:.0%} on input*:"
-        return [words, f"LangCache({options.code(name)})"]
+        return [words, options.code(name)]
     for usd, change in report.savings[:1]:
         if usd > NEGLIGIBLE * report.totals.input_cost_usd:
             return [f"Try this first, to save about {dollars(usd)}*: {change}"]

@@ -12,6 +12,7 @@ Replayer = Callable[[Sequence[Call]], Factors]
 
 BOTH = "keep_alive_and_compaction"
 PARTS = ("keep_alive", "compaction")
+COMPACTING = '.middleware(compact=Compaction(early="auto"))'
 NEGLIGIBLE = 0.02
 """A forecast this close to the bill is within its own error, so it is no reason for a change."""
 WORTH_MORE_CHANGE = 0.1
@@ -22,6 +23,7 @@ class Setting(NamedTuple):
     """How to turn something on, and what that changes for the model."""
 
     code: str
+    """Its argument to `LangCache`, if it has one."""
     effect: str
 
 
@@ -34,10 +36,10 @@ SETTINGS = {  # in order of how much they change
         "append_only=True", "The model reads the same text, with what changed moved to the end."
     ),
     "compaction": Setting(
-        'compaction=Compaction(early="auto")',
+        "",
         "The model sees a summary in place of older turns. Task success is not measured.",
     ),
-    BOTH: Setting('keep_alive=True, compaction=Compaction(early="auto")', ""),
+    BOTH: Setting("keep_alive=True", ""),
 }
 
 
@@ -65,9 +67,10 @@ class Options(NamedTuple):
         return best
 
     def code(self, name: str) -> str:
-        """Write the arguments that turn a setting on, and mode optimize too if that is off."""
+        """Write the line that turns a setting on, and mode optimize too if that is off."""
         names = ["optimize"] * ("optimize" in self.gains | self.useless) + [name]
-        return ", ".join(SETTINGS[each].code for each in dict.fromkeys(names))
+        arguments = filter(None, (SETTINGS[each].code for each in dict.fromkeys(names)))
+        return f"LangCache({', '.join(arguments)})" + COMPACTING * (name in ("compaction", BOTH))
 
     def without_useless(self, fix: str) -> str:
         """Take out of a miss's advice any sentence on a setting for which no gain is forecast."""

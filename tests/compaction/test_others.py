@@ -1,6 +1,5 @@
 """Histories that someone else rewrites."""
 
-
 import pytest
 from deepagents import create_deep_agent
 from deepagents.backends import StateBackend

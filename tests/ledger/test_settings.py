@@ -5,11 +5,15 @@ import re
 
 import pytest
 
+from langcache import Compaction, LangCache
 from langcache.diagnosis.misses import Cause, Miss
 from tests.ledger.records import observed, report_of, warm
 
 BOTH = "keep_alive_and_compaction"
-KEEP_ALIVE, COMPACTION = "keep_alive=True", 'compaction=Compaction(early="auto")'
+KEEP_ALIVE, COMPACTION = (
+    "LangCache(keep_alive=True)",
+    '.middleware(compact=Compaction(early="auto"))',
+)
 
 
 def optimized(**fields):
@@ -52,24 +56,26 @@ def test_a_fault_of_ours_in_the_replay_leaves_the_rest_of_the_report():
 @pytest.mark.parametrize(
     ("factors", "rows", "code"),
     [
-        ((0.7, 0.7, 0.5), ["keep_alive", "compaction", "keep_alive and compaction"], "both"),
+        (
+            (0.7, 0.7, 0.5),
+            ["keep_alive", "compaction", "keep_alive and compaction"],
+            KEEP_ALIVE + COMPACTION,
+        ),
         ((0.7, 0.65, 0.65), ["keep_alive", "compaction"], KEEP_ALIVE),
-        ((1.1, 0.6, 0.62), ["compaction"], COMPACTION),
+        ((1.1, 0.6, 0.62), ["compaction"], "LangCache()" + COMPACTION),
     ],
 )
 def test_the_last_line_is_the_least_change_that_saves_nearly_the_most(factors, rows, code):
-    report, code = (
-        replayed([optimized()], *factors),
-        f"{KEEP_ALIVE}, {COMPACTION}" if code == "both" else code,
-    )
+    report = replayed([optimized()], *factors)
     assert starred(report) == rows
-    assert str(report).splitlines()[-1] == f"LangCache({code})"
+    assert str(report).splitlines()[-1] == code
+    assert eval(code, {"LangCache": LangCache, "Compaction": Compaction})
     assert "Task success is not measured" in " ".join(str(report).split())
 
 
 def test_the_longest_line_of_code_is_not_wrapped():
     last = str(replayed([optimized(mode="observe")], 0.7, 0.7, 0.5)).splitlines()[-1]
-    assert last == f'LangCache(mode="optimize", {KEEP_ALIVE}, {COMPACTION})'
+    assert last == f'LangCache(mode="optimize", keep_alive=True){COMPACTION}'
 
 
 def test_forecasts_that_equal_the_bill_take_one_line():
@@ -87,7 +93,7 @@ def test_settings_that_are_on_get_no_row_and_the_others_add_to_them():
     on = optimized(features=("append_only",), optimize_input_cost_usd=1.4, stock_input_cost_usd=2)
     report = replayed([on, optimized(held_out=True)], 0.8, 1, 0.8)
     assert starred(report) == ["stock caching", "keep_alive"]
-    assert report.savings == [(pytest.approx(0.4), f"Set {KEEP_ALIVE}.")]
+    assert report.savings == [(pytest.approx(0.4), f"Use {KEEP_ALIVE}.")]
     assert "append_only" not in str(report)
 
 
@@ -100,7 +106,8 @@ def test_what_a_holdout_forgoes_is_no_reason_for_a_setting():
     held_out = optimized(held_out=True, miss=observed().miss, **cheaper)
     assert replayed([optimized(), held_out]).savings == []
     appended = optimized(append_only_input_cost_usd=0.7)  # a fifth under 1.5, and not 0.8 under 2
-    assert replayed([appended, held_out]).savings == [(pytest.approx(0.4), "Set append_only=True.")]
+    advice = "Use LangCache(append_only=True)."
+    assert replayed([appended, held_out]).savings == [(pytest.approx(0.4), advice)]
 
 
 @pytest.mark.parametrize(
