@@ -32,6 +32,8 @@ DEPARTING = Table("departing", int, capacity=4_000, lifetime=HOUR)
 """By call site: the earliest turn at which it has lately skipped a write or changed a prompt."""
 OUTGROWN = Table("outgrown", bool, capacity=20_000, lifetime=DAY)
 """The conversations that fit the window only when compacted."""
+SERVED = Table("served", bool, capacity=80_000, lifetime=DAY)
+"""By conversation and turn: the requests that this process has sent, if the store is shared."""
 
 
 class Evaluated(NamedTuple):
@@ -88,6 +90,8 @@ class Forecasts:
         skips = plan.choice is not None and plan.choice.policy < WritePolicy.ALL
         if skips or lookup.prompt is not prompt:
             self.store.commit([DEPARTING.change(lookup.site.key, partial(_earlier, prompt.turn))])
+        if self._real.shared:
+            self._watch_shared_turns(plan)
         if prompt.turn <= plan.examples:
             return False
         # The previous turn is in no record, and no request of this process has held it.
@@ -101,6 +105,14 @@ class Forecasts:
             self._shares_until = lookup.now + HOUR
         # With no sign of other workers, it is a first request that holds a reply, as a brief may.
         return is_unseen and (lookup.others_exist or lookup.now < self._shares_until)
+
+    def _watch_shared_turns(self, plan: Plan) -> None:
+        """A shared store tells of others' turns, but not what appending would have made of them."""
+        lookup, previous = plan.lookup, plan.lookup.previous
+        is_anothers = previous and not self.store.get(SERVED, (previous.id, previous.turn))
+        if is_anothers and would_differ(plan, self.store):
+            self._shares_until = lookup.now + HOUR
+        self.store.commit([SERVED.put((plan.conversation, lookup.prompt.turn), True)])
 
     def _stock_may_have_read(self, evaluated: Evaluated, stock: Usage) -> bool:
         """Whether a turn that follows another worker's may only seem cold through our doing."""

@@ -95,6 +95,14 @@ def test_workers_without_a_store_leave_out_what_they_cannot_know():
         assert (None in estimates) == bool(call.no_estimate)
 
 
+@pytest.mark.parametrize(("workers", "reasons"), [(1, {None}), (3, {None, SHARED_TURNS})])
+def test_a_shared_store_keeps_stock_s_estimate_but_not_appending_s(workers, reasons):
+    _, calls = chats("file", system=with_the_time, workers=workers)
+    assert {call.no_estimate for call in calls} == reasons
+    stock, _ = chats("stock", system=with_the_time)
+    assert total(calls, "stock") == pytest.approx(stock, rel=0.03)
+
+
 def test_a_first_request_that_holds_a_reply_keeps_its_estimates(claude, cache, fake):
     for n in range(20):
         claude.invoke(
