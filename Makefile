@@ -3,6 +3,7 @@ BIN := .venv/bin
 
 DATA ?= ../shared/data
 APPS := $(DATA)/apps $(DATA)/apps_more
+CODING := $(DATA)/traces/claude_code_weka.jsonl.gz $(DATA)/second/traces/claude_code_weka.jsonl.gz
 BENCH := $(BIN)/python -m benchmarks
 
 .PHONY: demo test test-oldest lint bench bench-speed
@@ -35,11 +36,18 @@ bench: bench-speed .venv-peers/installed
 	$(BENCH).conversations $(DATA)/conversations/*.jsonl.gz
 	$(BENCH).compaction
 	$(BENCH).compaction --conversations $(DATA)/conversations/pi_coding_agent.jsonl.gz
-	$(BENCH).fallback
+	$(BENCH).fallback --python .venv-peers/bin/python
 	$(BENCH).providers
-	$(BENCH).lifetime $(DATA)/traces/*.jsonl.gz
+	$(BENCH).sessions $(CODING)
+	$(BENCH).sessions $(CODING) --live 20
+	$(BENCH).sessions $(CODING:.jsonl.gz=_subagents.jsonl.gz)
+	$(BENCH).sessions
+	$(BENCH).logs $(DATA)/second/logs/*.jsonl.xz
+	$(BENCH).holdout $(DATA)/traces/c*.jsonl.gz $(DATA)/second/traces/c*.jsonl.gz
+	$(BENCH).holdout
+	$(BENCH).lifetime $(DATA)/second/traces/*.jsonl.gz
 	$(BENCH).lifetime
-	$(BENCH).peers --python .venv-peers/bin/python
+	$(BENCH).peers $(APPS) --python .venv-peers/bin/python
 	$(if $(GGUF),$(BENCH).llama_cpp $(GGUF),@echo "Set GGUF to measure llama.cpp too: see benchmarks/llama_cpp.py.")
 
 # Call overhead, start-up, memory and the time for a report. About six minutes.
