@@ -50,6 +50,7 @@ class Deployment:
 
     def __init__(self, spec, contender, workers=1, *, seed=0, in_turn=False, fake=None, **options):
         self._stock_markers = options.pop("beside_stock", contender == "stock")
+        shares_file = options.pop("file", contender == "file")
         if contender not in CONTENDERS:
             raise ValueError(f"contender is one of {', '.join(CONTENDERS)}, not {contender!r}.")
         self.fake = fake or FakeProvider(latency=LATENCY_S, keep_bodies=False)
@@ -58,7 +59,7 @@ class Deployment:
         self.claude = spec.startswith("anthropic")
         self.caches: list[LangCache] = []  # in order of starting, stopped ones included
         self._contender, self._options, self._count = contender, options, workers
-        self._folder = tempfile.TemporaryDirectory() if contender == "file" else None
+        self._folder = tempfile.TemporaryDirectory() if shares_file else None
         if self._folder:
             options["store"] = f"sqlite:///{self._folder.name}/state.db"
         self._rng, self._in_turn, self._calls = random.Random(seed), in_turn, 0

@@ -3,7 +3,7 @@
 The stock middleware stays in place throughout, as it does in a trial. Where some calls carry no
 estimate, the error is that of the others, and the share that was left out follows it.
 
-python -m benchmarks.forecasts FOLDER [--app react] [--model claude] [--workers 1]
+python -m benchmarks.forecasts FOLDER [--app react] [--model claude] [--workers 1] [--file]
 """
 
 import random
@@ -35,23 +35,25 @@ class Error(NamedTuple):
         return f"{self.share:+.1%}" + (f" ({self.left_out:.0%})" if self.left_out else "")
 
 
-def records(app: Path, spec: str, policy: str, workers: int) -> list[tuple[list[Call], float]]:
+def records(
+    app: Path, spec: str, policy: str, workers: int, file: bool
+) -> list[tuple[list[Call], float]]:
     """Run a policy. Gives the ledger's records of each request, and the provider's bill for it."""
     booked = defaultdict(list)
 
     def keep(call: Call) -> None:
         booked[id(deployment._current.get())].append(call)
 
-    result = apps.run(app, spec, RUNS[policy], workers, beside_stock=True, on_call=keep)
+    result = apps.run(app, spec, RUNS[policy], workers, beside_stock=True, file=file, on_call=keep)
     return [
         (booked[id(request)], sum(each.input_cost_usd for each in request.accepted))
         for request in result.requests
     ]
 
 
-def errors(app: Path, spec: str, workers: int) -> dict[tuple[str, str], Error]:
+def errors(app: Path, spec: str, workers: int, file: bool = False) -> dict[tuple[str, str], Error]:
     """By a policy and the one that was run: the error of the estimate for the former."""
-    runs, found = {policy: records(app, spec, policy, workers) for policy in RUNS}, {}
+    runs, found = {policy: records(app, spec, policy, workers, file) for policy in RUNS}, {}
     for policy, ran in PAIRS:
         estimate = truth = left_out = 0
         for (calls, _), (_, bill) in zip(runs[ran], runs[policy], strict=True):
@@ -91,12 +93,19 @@ def compaction_error(spec: str, strategy: Strategy, pauses: list[int], steps: in
 
 
 def main() -> None:
-    options, chosen, specs = apps.parse(apps.parser(__doc__))
+    arguments = apps.parser(__doc__)
+    arguments.add_argument("--file", action="store_true", help="the workers share a SQLite file")
+    options, chosen, specs = apps.parse(arguments)
     header = [f"{policy}, from {ran}" for policy, ran in PAIRS]
     for spec in specs:
         for workers in options.workers:
-            rows = [[recordings.name(app), *errors(app, spec, workers).values()] for app in chosen]
-            print_table([f"{spec}, workers: {workers}", *header], rows)
+            rows = [
+                [recordings.name(app), *errors(app, spec, workers, options.file).values()]
+                for app in chosen
+            ]
+            print_table(
+                [f"{spec}, workers: {workers}{' with a file' * options.file}", *header], rows
+            )
         rows = [
             [strategy, *(compaction_error(spec, strategy, each) for each in PAUSES_S.values())]
             for strategy in get_args(Strategy)

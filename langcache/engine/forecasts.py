@@ -1,35 +1,37 @@
 """Fills in what a request would have cost under the other policies."""
 
+import dataclasses
 import os
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
 from langcache.appending.appender import Appender
 from langcache.appending.forecast import appended_usage, would_differ
-from langcache.ledger.records import Call
+from langcache.ledger.records import UNSEEN_TURN, Call
 from langcache.planning.cache_model import usage_of
 from langcache.planning.context import CallContext, Settings
 from langcache.planning.evaluation import ResponseFacts, Result, evaluate
 from langcache.planning.layout import HABIT
 from langcache.planning.learning import read_boundary
 from langcache.planning.planner import Plan, plan_request
-from langcache.planning.rules import DAY, HOUR
+from langcache.planning.rules import DAY, HOUR, Rules
 from langcache.planning.shadow import WritePolicy
-from langcache.planning.stock import reads_history, uncompacted
-from langcache.planning.tables import Table
+from langcache.planning.stock import follows_soon, reads_history, stock_ttl, uncompacted
+from langcache.planning.tables import TEXTS, Key, Table, Update
 from langcache.planning.usage import Usage
 from langcache.providers.prices import Prices
 from langcache.records.replies import APPENDED, replies_of
 from langcache.state.store import Store
 
 OVER_WINDOW = "without compaction, the conversation would not fit the context window"
-UNSEEN_TURN = "this process did not see the previous turn; workers that share a store do"
 SHARED_TURNS = "other workers serve turns of the same conversations"
 DEPARTING = Table("departing", int, capacity=4_000, lifetime=HOUR)
 """By call site: the earliest turn at which it has lately skipped a write or changed a prompt."""
+OUTLASTING = Table("outlasting", bool, capacity=4_000, lifetime=DAY)
+"""The call sites whose histories mode optimize keeps, or would keep, for longer than stock does."""
 OUTGROWN = Table("outgrown", bool, capacity=20_000, lifetime=DAY)
 """The conversations that fit the window only when compacted."""
 SERVED = Table("served", bool, capacity=80_000, lifetime=DAY)
@@ -46,12 +48,44 @@ class Evaluated(NamedTuple):
     messages: Sequence[Any]
 
 
+class Simulated(NamedTuple):
+    """The records that mode optimize would have kept. Workers share them as they do real ones."""
+
+    real: Store
+    own: Store
+    """Holds the texts."""
+
+    def get(self, table: Table[Any], key: Any) -> Any:
+        return self.own.get(table, key) if table is TEXTS else self.real.get(_twin(table), key)
+
+    def commit(self, updates: Sequence[Update]) -> None:
+        self.own.commit(each for each in updates if each.table is TEXTS)
+        self.real.commit(replace(u, table=_twin(u.table)) for u in updates if u.table is not TEXTS)
+
+    def stored(self, keys: Iterable[Key]) -> list[Key]:
+        """Give the keys under which the real store holds these records."""
+        return [(_twin(table), key) for table, key in keys]
+
+
+@cache
+def _twin(table: Table[Any]) -> Table[Any]:
+    return dataclasses.replace(table, name=f"simulated-{table.name}")
+
+
+def is_simulated(context: CallContext, rules: Rules) -> bool:
+    """Say whether the cost of a request with the defaults is found by planning it again."""
+    observes = context.mode == "observe" and context.allowed.markers and not context.origin.held_out
+    differs = observes or context.original_prompt is not None
+    return bool(differs and rules.max_marks and rules.unmarked_read is None)
+
+
 class Forecasts:
-    """In mode observe, it runs the planner as mode optimize would, on a store of its own."""
+    """In mode observe, it runs the planner as mode optimize would, on records of its own."""
 
     def __init__(self, settings: Settings, prices: Prices, store: Store) -> None:
-        self._settings, self._prices = replace(settings, shared_store=False), prices
+        self._settings, self._prices = settings, prices
         self._real, self.store = store, Store(store.clock)
+        self.simulated = Simulated(store, self.store)
         self._shares_until = 0.0
         """Other workers have lately served a turn between two of this one's."""
 
@@ -81,15 +115,37 @@ class Forecasts:
             self._forecast_appending(call, usage, evaluated)
         if plan.lookup.context.cut_tokens:
             self._add_what_was_cut(call, plan, usage, stock or usage)
-        if follows_unseen and stock and self._stock_may_have_read(evaluated, stock):
+        if follows_unseen:
+            self._leave_out_unseen(call, usage, evaluated)
+
+    def _leave_out_unseen(self, call: Call, usage: Usage, evaluated: Evaluated) -> None:
+        """Take back any estimate that depends on what another worker did at the previous turn."""
+        lookup, stock = evaluated.plan.lookup, evaluated.result.stock
+        earliest = self.store.get(DEPARTING, lookup.site.key)
+        may_have_departed = earliest is not None and earliest < lookup.given.turn
+        # Nothing tells when that turn was, and so whose entries would have lasted.
+        may_have_lapsed = self.store.get(OUTLASTING, lookup.site.key) and not follows_soon(lookup)
+        is_warm = reads_history(lookup, stock or usage)
+        if call.mode == "observe":
+            if may_have_lapsed or (is_warm and may_have_departed):
+                call.optimize_input_cost_usd = call.append_only_input_cost_usd = None
+                call.no_estimate = UNSEEN_TURN
+        elif stock and (may_have_lapsed if is_warm else may_have_departed and _may_read(evaluated)):
             call.stock_input_cost_usd, call.no_estimate = None, UNSEEN_TURN
 
-    def _watch_workers(self, plan: Plan, usage: Usage) -> bool:
-        """Note what other workers hide. Returns whether the previous turn was one of theirs."""
+    def _watch_plan(self, plan: Plan) -> None:
+        """Note how a real or simulated plan differs from stock's, as other workers' will too."""
         lookup, prompt = plan.lookup, plan.lookup.original
         skips = plan.choice is not None and plan.choice.policy < WritePolicy.ALL
         if skips or lookup.prompt is not prompt:
             self.store.commit([DEPARTING.change(lookup.site.key, partial(_earlier, prompt.turn))])
+        if plan.keep_alive or (plan.ttl or 0) > stock_ttl(lookup):
+            self.store.commit([OUTLASTING.put(lookup.site.key, True)])
+
+    def _watch_workers(self, plan: Plan, usage: Usage) -> bool:
+        """Note what other workers hide. Returns whether the previous turn was one of theirs."""
+        lookup, prompt = plan.lookup, plan.lookup.original
+        self._watch_plan(plan)
         if self._real.shared:
             self._watch_shared_turns(plan)
         if prompt.turn <= plan.examples:
@@ -99,12 +155,14 @@ class Forecasts:
         is_unseen = is_unseen and prompt.seen_before < prompt.history.replies[-1]
         # Any conversation may have written the head, so only a read of the history tells.
         known = max(lookup.warm_tokens, round(prompt.head_tokens * usage.input / prompt.tokens))
-        reads_more = lookup.others_exist and (usage.read or 0) > read_boundary(known)
+        reads_more = (usage.read or 0) > read_boundary(known)
         # Sub-agents on one thread also skip turns, but they have no history in common.
-        if reads_more or (is_unseen and lookup.previous and lookup.kept_blocks):
+        if (reads_more and lookup.others_exist) or (
+            is_unseen and lookup.previous and lookup.kept_blocks
+        ):
             self._shares_until = lookup.now + HOUR
         # With no sign of other workers, it is a first request that holds a reply, as a brief may.
-        return is_unseen and (lookup.others_exist or lookup.now < self._shares_until)
+        return is_unseen and (reads_more or lookup.others_exist or lookup.now < self._shares_until)
 
     def _watch_shared_turns(self, plan: Plan) -> None:
         """A shared store tells of others' turns, but not what appending would have made of them."""
@@ -113,15 +171,6 @@ class Forecasts:
         if is_anothers and would_differ(plan, self.store):
             self._shares_until = lookup.now + HOUR
         self.store.commit([SERVED.put((plan.conversation, lookup.prompt.turn), True)])
-
-    def _stock_may_have_read(self, evaluated: Evaluated, stock: Usage) -> bool:
-        """Whether a turn that follows another worker's may only seem cold through our doing."""
-        lookup = evaluated.plan.lookup
-        earliest = self.store.get(DEPARTING, lookup.site.key)
-        if earliest is None or earliest >= lookup.given.turn or reads_history(lookup, stock):
-            return False
-        has_record = any(APPENDED in each for each in replies_of(evaluated.messages)[-1:])
-        return not has_record and lookup.site.variant.changed_heads < HABIT
 
     def _add_what_was_cut(self, call: Call, plan: Plan, real: Usage, stock: Usage) -> None:
         whole, context = uncompacted(plan.lookup, stock), plan.lookup.context
@@ -148,15 +197,14 @@ class Forecasts:
         rules, context = plan.lookup.route.rules, plan.lookup.context
         is_rearranged = context.original_prompt is not None
         stock = call.stock_input_cost_usd if is_rearranged else call.input_cost_usd
-        simulates = rules.max_marks and rules.unmarked_read is None
-        if not (simulates and answer.usage and (call.mode == "observe" or is_rearranged)):
+        if not (answer.usage and is_simulated(context, rules)):
             return stock
         own = self._cost(call, plan, usage, self._optimized(plan, answer, answer.usage))
         # Unlike stock's estimate, the simulation knows nothing of other workers.
         return min(own or 0, stock or 0) if is_rearranged else own
 
     def _optimized(self, observed: Plan, answer: ResponseFacts, real: Usage) -> Usage:
-        seen, store = observed.lookup, self.store
+        seen, store = observed.lookup, self.simulated
         context = replace(seen.context, mode="optimize", simulated=True)
         prompt = seen.original
         tokens, read = round(real.input * prompt.tokens / seen.given.tokens), real.billable()[0]
@@ -164,7 +212,10 @@ class Forecasts:
             prompt, context, seen.route, self._settings, store, seen.now, os.urandom(8)
         )
         store.commit(plan.updates)
-        from_others = read > seen.warm_tokens and not context.original_prompt
+        self._watch_plan(plan)
+        # Another worker's simulated records reach a shared store a moment after its real ones.
+        is_behind = self._real.shared and seen.is_direct and not plan.lookup.is_direct
+        from_others = (read > seen.warm_tokens or is_behind) and not context.original_prompt
         usage = planned_usage(plan, tokens, read if from_others else 0)
         store.commit(evaluate(plan, answer._replace(usage=usage), store).updates)
         return usage
@@ -182,6 +233,12 @@ class Forecasts:
             return theirs.input
         ours = self._prices.bill(price_list, call.model, listed, call.at, call.ttl_s).input
         return theirs.input * (call.input_cost_usd or 0) / ours if ours else None
+
+
+def _may_read(evaluated: Evaluated) -> bool:
+    """Whether stock may have read the previous turn, as nothing shows a change of the head."""
+    has_record = any(APPENDED in each for each in replies_of(evaluated.messages)[-1:])
+    return not has_record and evaluated.plan.lookup.site.variant.changed_heads < HABIT
 
 
 def _earlier(turn: int, other: int | None) -> int:

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from langcache.appending.appender import Appended, Appender
 from langcache.engine.engine import Engine
+from langcache.engine.forecasts import is_simulated
 from langcache.engine.io import IO
 from langcache.engine.requests import SdkRequest
 from langcache.engine.stages import ModelCall
@@ -45,10 +46,19 @@ class Preparer(NamedTuple):
 
         A second trip is needed only to follow cuts that this worker has just learned of.
         """
-        store = self.engine.store
-        keys = keys_for(prompt, context, self.route, store)
-        leads = await self.io.call(store.load, store.aload, keys, lease, seconds)
-        await self.io.call(store.load, store.aload, keys_for_new_cuts(prompt, keys, store))
+        store, simulated = self.engine.store, self.engine.forecasts.simulated
+        keys, written = (
+            keys_for(prompt, context, self.route, store),
+            context.original_prompt or prompt,
+        )
+        simulates = is_simulated(context, self.route.rules)
+        others = keys_for(written, context, self.route, simulated) if simulates else []
+        first = keys + simulated.stored(others)
+        leads = await self.io.call(store.load, store.aload, first, lease, seconds)
+        second = keys_for_new_cuts(prompt, keys, store)
+        if simulates:
+            second += simulated.stored(keys_for_new_cuts(written, others, simulated))
+        await self.io.call(store.load, store.aload, second)
         return leads
 
     async def prepare(self, body: Json, context: CallContext) -> Prepared | None:

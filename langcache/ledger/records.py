@@ -9,6 +9,8 @@ from langcache.diagnosis.misses import Miss
 from langcache.planning.context import CallKind
 from langcache.planning.rules import DAY
 
+UNSEEN_TURN = "this process did not see the previous turn; workers that share a store do"
+
 
 class Call(Struct, kw_only=True):
     """One request to a provider. `None` means unknown, or not applicable."""

@@ -139,7 +139,8 @@ class Report:
         for policy in POLICIES if self.input_cost_usd is not None else ():
             estimate = getattr(self.totals, f"{policy}_usd")
             left_out = getattr(self.totals, f"without_{policy}_usd")
-            if estimate or not left_out:
+            # Policies differ most on the turns that were left out, so the rest would mislead.
+            if not left_out or (estimate and not self.totals.unseen_turns):
                 paid = self.totals.input_cost_usd - left_out
                 found[policy] = Comparison(paid, estimate, whole=not left_out)
         return found
@@ -336,8 +337,10 @@ def next_step(report: Report) -> list[str]:
     for usd, change in report.savings[:1]:
         if usd > NEGLIGIBLE * report.totals.input_cost_usd:
             return [f"Try this first, to save about {dollars(usd)}*: {change}"]
-    if report.forecast["keep_alive"] is None:
-        return ["No further setting is known to help, though not all could be forecast."]
+    if unknown := [
+        name for name, usd in report.forecast.items() if usd is None and name in SETTINGS
+    ]:
+        return [f"No further setting is known to help. Not forecast: {', '.join(unknown)}."]
     return ["Nothing to change: no further setting is forecast to lower this bill."]
 
 
@@ -371,13 +374,9 @@ def notes(report: Report) -> Iterator[str]:
     """Say what a report's figures estimate or leave out."""
     totals = report.totals
     yield "* An estimate for the same requests. Stock caching is LangChain's middleware."
-    if totals.priced and None in report.estimates.values():
-        why = (
-            ""
-            if any(NO_ESTIMATE in each for each in report.remarks)
-            else ", as in logs of format 1"
-        )
-        yield f"Some calls carry no estimate{why}. Each comparison leaves them out of both sides."
+    is_explained = any(NO_ESTIMATE in each for each in report.remarks)
+    if totals.priced and None in report.estimates.values() and not is_explained:
+        yield "Some calls carry no estimate, as in logs of format 1. Comparisons leave them out."
     for count, note in (
         (totals.outside_trial if report.holdout else 0, OUTSIDE_TRIAL),
         (totals.failed, "Failed attempts"),
@@ -402,6 +401,7 @@ def notes(report: Report) -> Iterator[str]:
 def remarks_on(call: Call) -> Iterator[str]:
     """Give the notes in which a record is to be counted, for the reasons that it states."""
     if call.no_estimate:
-        yield f"{NO_ESTIMATE} ({call.no_estimate.rstrip('.')})"
+        lacking = [each for each in POLICIES if getattr(call, f"{each}_input_cost_usd") is None]
+        yield f"{NO_ESTIMATE} for {' or '.join(lacking)} ({call.no_estimate.rstrip('.')})"
     if call.rebuilt:
         yield f"Changes that append_only left in place, since {call.rebuilt}"

@@ -9,7 +9,7 @@ from msgspec import Struct
 from msgspec.structs import astuple, replace
 
 from langcache.ledger.labels import BUILT_IN, Cell, cell_reader
-from langcache.ledger.records import Call
+from langcache.ledger.records import UNSEEN_TURN, Call
 from langcache.ledger.trial import Conversations, GroupSums
 from langcache.planning.rules import TTL_NAMES
 
@@ -60,6 +60,8 @@ class CallTotals(Struct, gc=False):
     without_optimize_usd: float = 0.0
     append_only_usd: float = 0.0
     without_append_only_usd: float = 0.0
+    unseen_turns: int = 0
+    """Calls that lack an estimate since another worker served the turn before."""
     held_out: GroupSums = GroupSums()
     others: GroupSums = GroupSums()
     """The two groups of a trial. A `Breakdown` adds to them."""
@@ -111,6 +113,7 @@ class CallTotals(Struct, gc=False):
         self.priced_tokens += wanted
         self.input_cost_usd += paid
         self.uncached_input_cost_usd += call.uncached_input_cost_usd or 0.0
+        self.unseen_turns += call.no_estimate == UNSEEN_TURN
         if (estimate := call.stock_input_cost_usd) is None:
             self.without_stock_usd += paid
         else:

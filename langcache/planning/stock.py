@@ -23,7 +23,7 @@ def stock_usage(
 ) -> tuple[Usage | None, list[Update]]:
     """Estimate stock's counts for a request, or give `None` if they are the `real` ones."""
     prompt, rules = lookup.original, lookup.route.rules
-    scale, ttl = real.input / lookup.given.tokens, prompt.requested_ttl or rules.ttls[0]
+    scale, ttl = real.input / lookup.given.tokens, stock_ttl(lookup)
     size = round(prompt.tokens * scale)
     was_stock = lookup.context.mode != "optimize" and caches_as_written(prompt, rules)
     if prompt.end is None or size < rules.min_tokens or was_stock:
@@ -46,16 +46,27 @@ def uncompacted(lookup: CacheLookup, stock: Usage) -> Usage:
     """Add what compaction left out to stock's counts for the compacted prompt."""
     context, rules, previous = lookup.context, lookup.route.rules, lookup.previous
     prompt, read = lookup.original, stock.billable()[0]
-    size, ttl = stock.input + context.cut_tokens, prompt.requested_ttl or rules.ttls[0]
+    size, ttl = stock.input + context.cut_tokens, stock_ttl(lookup)
     is_warm = reads_history(lookup, stock)
     if context.compacted:  # stock has made no cut, so only a pause or a new head loses its entry
         is_warm = previous is None or (
             (previous.route, previous.original_head) == (lookup.route.key, prompt.head)
-            and (lookup.others_exist or lookup.now - previous.timing.started <= ttl)
+            and (lookup.others_exist or follows_soon(lookup))
         )
         read = round(_last_request(prompt) * stock.input / prompt.tokens) if is_warm else read
     markers = [] if rules.is_automatic else [(size, ttl)]
     return usage_of(size, read + context.cut_tokens * is_warm, markers, 0)
+
+
+def stock_ttl(lookup: CacheLookup) -> int:
+    """Give the lifetime of stock's entries."""
+    return lookup.original.requested_ttl or lookup.route.rules.ttls[0]
+
+
+def follows_soon(lookup: CacheLookup) -> bool:
+    """Say whether the conversation is known to have had a request within stock's TTL."""
+    previous = lookup.previous
+    return previous is not None and lookup.now - previous.timing.started <= stock_ttl(lookup)
 
 
 def reads_history(lookup: CacheLookup, stock: Usage) -> bool:
@@ -126,6 +137,8 @@ def _read_from_others(lookup: CacheLookup, real: Usage, scale: float) -> int:
     if prompt is not sent and not lookup.context.kept_head:
         return 0
     if _reads_history(sent, read / scale, last) and not _ends_with_notes(lookup):
+        if lookup.is_direct and not follows_soon(lookup):
+            return 0  # only pings or a longer TTL have kept it
         if prompt is sent:
             return read
         if last and read_boundary(round(read / scale)) >= sent.prefixes[last].tokens:

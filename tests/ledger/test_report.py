@@ -47,8 +47,10 @@ def test_our_summaries_output_counts_against_the_saving():
 
 
 def test_a_missing_estimate_is_explained():
-    text = str(report_of([observed(), warm(no_estimate="it would not fit")]))
-    assert "Calls with no estimate (it would not fit): 1." in text and "format 1" not in text
+    lacking = observed(stock_input_cost_usd=None, no_estimate="it would not fit")
+    text = str(report_of([observed(), lacking]))
+    assert "Calls with no estimate for stock (it would not fit): 1." in text
+    assert "Some calls carry no estimate" not in text
 
 
 def test_costs_that_are_estimated_or_unknown_are_told_apart():

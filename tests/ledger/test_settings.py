@@ -50,7 +50,8 @@ def test_a_report_can_be_sent_to_another_process():
 
 def test_a_fault_of_ours_in_the_replay_leaves_the_rest_of_the_report():
     report = report_of([optimized()], replayer=lambda _: 1 / 0)
-    assert report.forecast["keep_alive"] is None and "not all could be forecast" in str(report)
+    assert report.forecast["keep_alive"] is None and "Nothing to change" not in str(report)
+    assert "Not forecast: keep_alive," in str(report)
 
 
 @pytest.mark.parametrize(
