@@ -81,7 +81,12 @@ def keys_for(prompt: Prompt, context: CallContext, route: Route, held: Snapshot)
     matcher = ConversationMatcher(prompt, context.origin, variant)
     divided = prompt.changed(cuts=cuts) if (cuts := likely_cuts(prompt, held)) else prompt
     places = candidates.all_places(divided, is_summary=context.kind == "summary")
+    written = context.original_prompt
+    as_written = (
+        candidates.all_places(written, is_summary=context.kind == "summary") if written else ()
+    )
     return [
+        *((STOCK, written.prefixes[at].key) for at in as_written),
         *((SITES, site), (SITES, variant_key), (TTL_BILLS, site + route.key)),
         *((CONVERSATIONS, key) for key in matcher.keys_to_load()),
         *((table, divided.prefixes[at].key) for at in places for table in (ENTRIES, STOCK)),
