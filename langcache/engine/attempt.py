@@ -18,7 +18,7 @@ from langcache.planning.context import CallContext
 from langcache.planning.evaluation import ResponseFacts, Result, evaluate
 from langcache.planning.layout import Thinking
 from langcache.planning.planner import Plan
-from langcache.planning.stock import caches_as_written
+from langcache.planning.stock import caches_as_written, follows_soon
 from langcache.planning.usage import Usage
 from langcache.providers.base import Json, Reply
 from langcache.providers.failures import request_id_of
@@ -130,10 +130,17 @@ class Attempt:
             call.error = type(error).__name__
         elif answered and not reply.finished and not error:
             call.error = "IncompleteStreamError"
-        self.usage = reply.usage()
+        usage, plan = reply.usage(), self._outgoing.plan
+        self.usage = usage
+        if not request.stream or (reply.finished and usage):
+            return
         was_stopped = error and not isinstance(error, Exception)  # closed, cancelled or interrupted
-        if request.stream and was_stopped and self.usage is None:
-            call.estimated = self._outgoing.plan is not None
+        if usage:  # Gemini counts the input at once, but its reads only at the end
+            call.estimated = bool(
+                plan and usage.read is None and not plan.lookup.route.rules.max_marks
+            )
+        elif was_stopped:
+            call.estimated = plan is not None
             call.incomplete = "all tokens, since the stream was stopped before their count"
 
     def _expected_usage(self) -> Usage:
@@ -145,7 +152,10 @@ class Attempt:
         if lookup.context.mode != "optimize" and not caches_as_written(lookup.given, rules):
             return Usage(tokens)
         if not rules.max_marks:
-            return Usage(tokens, read=self._outgoing.read)
+            # Such a cache is likely to hold the previous request, even where it promises nothing.
+            kept = plan.shared_tokens if follows_soon(lookup) else 0
+            kept = kept - rules.rounding // 2 if kept >= rules.min_tokens else 0
+            return replace(self.usage or Usage(tokens), read=max(self._outgoing.read, kept))
         markers = plan.marker_tokens(lookup.scale)
         return usage_of(tokens, self._outgoing.read, markers, rules.min_tokens)
 

@@ -243,7 +243,8 @@ class GeminiReply(Reply):
         return Usage(
             input=counts["promptTokenCount"] + from_tools,
             output=counts.get("candidatesTokenCount", 0) + counts.get("thoughtsTokenCount", 0),
-            read=counts.get("cachedContentTokenCount", 0),  # a count of 0 is left out
+            # A count of 0 is left out, and a stream may give none before its end.
+            read=counts.get("cachedContentTokenCount", 0 if self.finished else None),
             extras={name: count for name, count in fees.items() if count}
             | {
                 name: detail["tokenCount"]
