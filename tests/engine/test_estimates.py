@@ -9,15 +9,20 @@ from benchmarks import forecasts
 from benchmarks.apps import CLAUDE, GPT
 from benchmarks.deployment import Deployment, Request
 from langcache import Compaction, LangCache
-from langcache.engine.forecasts import OVER_WINDOW, SHARED_TURNS, UNSEEN_TURN
+from langcache.engine.forecasts import OVER_WINDOW, SHARED_TURNS
+from langcache.ledger.records import UNSEEN_TURN
+from langcache.ledger.settings import PARTS
 from langcache.testing import Reply
 from tests import needs
 from tests.helpers import LOOKUP, SYSTEM, converse, text, tool_round
 from tests.ledger.records import report_of
 from tests.providers.routes import ROUTES
+from tests.state.conftest import settle
 
 
-def chats(contender, spec=CLAUDE, *, system=lambda step: SYSTEM, workers=1, count=3, **options):
+def chats(
+    contender, spec=CLAUDE, *, system=lambda _: SYSTEM, workers=1, count=3, pauses=(5,), **options
+):
     """Run chats that take turns on one thread. Gives the provider's bill, and the records."""
     calls = []
     deployment = Deployment(spec, contender, workers, on_call=calls.append, **options)
@@ -29,7 +34,9 @@ def chats(contender, spec=CLAUDE, *, system=lambda step: SYSTEM, workers=1, coun
             history.append(HumanMessage(text(600, step)))
             request = Request([system(step), *history], Reply(text(40, -step)), thread="one")
             history.append(AIMessage((await deployment.call(request)).text))
-            deployment.fake.clock.advance(5)
+            settle(*deployment.caches)
+            deployment.fake.clock.advance(pauses[step % len(pauses)])
+            settle(*deployment.caches)
 
     asyncio.run(run())
     deployment.close()
@@ -103,6 +110,74 @@ def test_a_shared_store_keeps_stock_s_estimate_but_not_appending_s(workers, reas
     assert total(calls, "stock") == pytest.approx(stock, rel=0.03)
 
 
+def with_a_memory(step):
+    return SystemMessage(f"{SYSTEM.content}\nMemory: {text(20, step % 3 * 9 + step // 9)}")
+
+
+TRAFFIC = {
+    "fixed": {},
+    "clock": {"system": with_the_time},
+    "memory": {"system": with_a_memory},
+    "pauses": {"count": 1, "pauses": (30, 420)},
+    "slow": {"pauses": (150,)},
+}
+IN_TURN = {"workers": 2, "in_turn": True, "beside_stock": True}
+
+
+@pytest.mark.parametrize("file", [True, False])
+@pytest.mark.parametrize("traffic", TRAFFIC)
+def test_the_forecast_for_optimize_holds_on_two_workers_or_is_left_out(traffic, file):
+    options = {**TRAFFIC[traffic], **IN_TURN, "file": file}
+    report = report_of(chats("observe", **options)[1])
+    if file or "optimize" in report.comparisons:
+        paid, _ = chats("langcache", **options)
+        assert report.estimates["optimize"] == pytest.approx(paid, rel=0.05 if file else 0.1)
+    else:
+        assert traffic != "fixed" and UNSEEN_TURN in " ".join(str(report).split())
+
+
+@pytest.mark.parametrize("setting", [{"keep_alive": True}, {"ttl": "1h"}])
+def test_stock_gets_no_credit_for_entries_that_only_we_kept_alive(setting):
+    stock, _ = chats("stock", **TRAFFIC["pauses"])
+    _, calls = chats("file", **TRAFFIC["pauses"], **IN_TURN, **setting)
+    assert total(calls, "stock") == pytest.approx(stock, rel=0.03)
+    _, calls = chats("langcache", **TRAFFIC["pauses"], **IN_TURN, **setting)
+    report = report_of(calls)
+    assert report.saved_vs_stock_usd is None and "stock" not in report.comparisons
+    assert UNSEEN_TURN in " ".join(str(report).split())
+
+
+def test_stock_s_entries_for_a_rearranged_prompt_are_shared():
+    _, calls = chats("append_only", system=with_a_memory, **IN_TURN, file=True)
+    stock, _ = chats("stock", system=with_a_memory)
+    assert any(call.appended for call in calls)
+    assert total(calls, "stock") == pytest.approx(stock, rel=0.02)
+
+
+@pytest.mark.parametrize("traffic", ["clock", "memory"])
+def test_the_forecast_for_appending_holds_from_the_first_change(traffic):
+    _, calls = chats("observe", **TRAFFIC[traffic], beside_stock=True)
+    paid, _ = chats("append_only", **TRAFFIC[traffic], beside_stock=True)
+    assert total(calls, "append_only") == pytest.approx(paid, rel=0.1)
+
+
+def test_a_ping_that_the_store_has_not_heard_of_is_no_credit_to_stock(claude, fake, cache):
+    history = converse(claude, 1, tokens=3000)
+    fake.clock.advance(200)
+    fake.chat_model(CLAUDE).invoke(history[:-1], cache_control={"type": "ephemeral"})
+    fake.clock.advance(200)
+    claude.invoke([*history, "Go on."])
+    last = cache.report().calls[-1]
+    assert last.read_tokens > 3000 and last.stock_input_cost_usd > last.uncached_input_cost_usd
+
+
+def test_the_report_names_the_forecast_that_it_lacks():
+    _, calls = chats("langcache", **IN_TURN)
+    words = " ".join(str(report_of(calls, replayer=lambda _: dict.fromkeys(PARTS, 1))).split())
+    assert f"no estimate for append_only ({SHARED_TURNS})" in words
+    assert words.endswith("Not forecast: append_only.") and "Some calls" not in words
+
+
 def test_a_first_request_that_holds_a_reply_keeps_its_estimates(claude, cache, fake):
     for n in range(20):
         claude.invoke(
@@ -147,6 +222,18 @@ def test_a_stopped_stream_keeps_an_estimate_of_its_input(route, fake, cache):
     assert stopped.input_cost_usd == pytest.approx(fake.requests[-1].input_cost_usd, rel=0.05)
     assert (whole.estimated, stopped.estimated, stopped.error) == (False, True, None)
     assert (stopped.output_tokens, stopped.incomplete) == (None, "output")
+
+
+@pytest.mark.parametrize("route", ["gemini", "deepseek"])
+def test_a_stopped_stream_is_taken_to_have_read_an_automatic_cache(route, fake, cache):
+    fake.respond = lambda request: text(500)
+    model = cache.wrap(ROUTES[route].model(fake))
+    stream = model.stream([*converse(model, 1, tokens=6000), text(3000, "more")])
+    next(chunk for chunk in stream if chunk.text)
+    stream.close()
+    stopped = cache.report().calls[-1]
+    assert stopped.estimated and not stopped.miss
+    assert stopped.input_cost_usd == pytest.approx(fake.requests[-1].input_cost_usd, rel=0.1)
 
 
 def test_a_stopped_stream_that_has_counted_its_input_is_no_estimate(claude, fake, cache):
