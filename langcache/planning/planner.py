@@ -80,16 +80,13 @@ def keys_for(prompt: Prompt, context: CallContext, route: Route, held: Snapshot)
     site, variant_key, *_ = resolve_call_site(prompt, context, variant, held)
     matcher = ConversationMatcher(prompt, context.origin, variant)
     divided = prompt.changed(cuts=cuts) if (cuts := likely_cuts(prompt, held)) else prompt
-    places = candidates.all_places(divided, is_summary=context.kind == "summary")
-    written = context.original_prompt
-    as_written = (
-        candidates.all_places(written, is_summary=context.kind == "summary") if written else ()
-    )
+    all_places = partial(candidates.all_places, is_summary=context.kind == "summary")
+    places, written = all_places(divided), context.original_prompt
     return [
-        *((STOCK, written.prefixes[at].key) for at in as_written),
         *((SITES, site), (SITES, variant_key), (TTL_BILLS, site + route.key)),
         *((CONVERSATIONS, key) for key in matcher.keys_to_load()),
         *((table, divided.prefixes[at].key) for at in places for table in (ENTRIES, STOCK)),
+        *([(STOCK, written.prefixes[at].key) for at in all_places(written)] if written else ()),
         *(cache_keys.keys_to_load(prompt) if route.keyed else ()),
         *layout_keys(prompt),
         *context.also_load,

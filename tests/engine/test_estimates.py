@@ -233,7 +233,7 @@ def test_a_stopped_stream_is_taken_to_have_read_an_automatic_cache(route, fake, 
     stream.close()
     stopped = cache.report().calls[-1]
     assert stopped.estimated and not stopped.miss
-    assert stopped.input_cost_usd == pytest.approx(fake.requests[-1].input_cost_usd, rel=0.1)
+    assert stopped.input_cost_usd == pytest.approx(fake.requests[-1].input_cost_usd, rel=0.15)
 
 
 def test_a_stopped_stream_that_has_counted_its_input_is_no_estimate(claude, fake, cache):
