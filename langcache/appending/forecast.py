@@ -17,7 +17,7 @@ from langcache.planning.usage import Usage
 from langcache.state.store import Store
 
 CHANGING = Table("changing", bool, capacity=4_000, lifetime=DAY)
-"""The call sites whose head has changed within a conversation. No other needs a forecast."""
+"""The call sites whose head has changed within a conversation."""
 
 
 def would_differ(plan: Plan, shadow: Snapshot) -> bool:
@@ -44,14 +44,14 @@ def appended_usage(
     sent, ttl = choices.sent, plan.ttl or lookup.route.rules.ttls[0]
     head = repr(_front(sent)).encode() + lookup.route.key
     head_warm = shadow.get(SENT, head) is not None
-    changing = CHANGING.put(lookup.site.key, True)
-    shadow.commit([*choices.updates, SENT.put(head, sent, ttl), changing])
+    changing = [CHANGING.put(lookup.site.key, True)] * would_differ(plan, shadow)
+    shadow.commit([*choices.updates, SENT.put(head, sent, ttl), *changing])
     if not choices.moved and all(age == IN_FRONT for age in sent.tools.values()):
         return None
     past, template, turns_warm = choices.request.past, choices.request.template, False
     if past and lookup.now - past.sent.at <= ttl * past.age:
-        # The forecast began at a site's first change, from which the option would have learned.
-        is_late = not (template.leads or template.steady)
+        # Outside mode observe it began at a site's first change, which would have taught the option.
+        is_late = lookup.context.mode != "observe" and not (template.leads or template.steady)
         turns_warm = is_late or past.age > 1 or _front(past.sent) == _front(sent)
     return _usage(plan, choices, ttl, head_warm=head_warm, turns_warm=turns_warm)
 

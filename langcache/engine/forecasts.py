@@ -184,7 +184,7 @@ class Forecasts:
         plan, _, _, appender, messages = evaluated
         if plan.lookup.now < self._shares_until:
             call.append_only_input_cost_usd, call.no_estimate = None, SHARED_TURNS
-        elif would_differ(plan, self.store) and (
+        elif (call.mode == "observe" or would_differ(plan, self.store)) and (
             usage := appended_usage(
                 appender(), plan, messages, self._settings, self._real, self.store
             )
