@@ -1,6 +1,7 @@
 """The one object that an application holds."""
 
 import inspect
+import json
 import math
 import os
 import weakref
@@ -137,7 +138,7 @@ class LangCache:
             raise TypeError("clock must have the methods now, sleep, asleep and call_at.")
         _check_listener("on_call", on_call, "a Call")
         _check_listener("on_request", on_request, "a dict")
-        budgets, holdout = check_budgets(budgets), check_holdout(holdout)
+        budgets, holdout = check_budgets(budgets), check_holdout(holdout) or _holdout_of_run()
         per = [budget.per for budget in budgets if budget.per and budget.per != "thread"]
         labels = check_labels([*check_labels(labels), *per])
         notices, price_list = WarnOnce(), Prices(prices)
@@ -361,6 +362,11 @@ def _amount(name: str, value: float) -> float:
 def _check_listener(name: str, listener: object, takes: str) -> None:
     if not (listener is None or callable(listener)) or inspect.iscoroutinefunction(listener):
         raise TypeError(f"{name} must be a function that takes {takes}, and not async.")
+
+
+def _holdout_of_run() -> float:
+    """The share that was given to `langcache run`, if this process runs under it."""
+    return float(json.loads(os.environ.get("LANGCACHE_RUN") or "{}").get("holdout", 0))
 
 
 def _replayer(prices: Prices) -> Replayer:

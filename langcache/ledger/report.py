@@ -37,8 +37,8 @@ NOTHING_SEEN = (
 )
 NO_ESTIMATE = "Calls with no estimate"
 OUTSIDE_TRIAL = (
-    "Calls outside the trial, since their conversation was under way, could not be told apart, "
-    "or was not in mode optimize"
+    "Calls outside the trial, since their conversation was under way, could not be told apart "
+    "without a thread_id, or was not in mode optimize"
 )
 COLUMNS = ("calls", "input\ntokens", "hit\nrate", "cost", "saved vs\nno cache", "saved vs\nstock*")
 TRIAL_COLUMNS = ("trial", "conversations", "cost of each")

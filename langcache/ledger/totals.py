@@ -165,8 +165,9 @@ class Breakdown:
         cell = self._cell_of(call)
         self._totals(cell).add(call)
         if call.trial_unit:
-            first, added = self.conversations.add(call, cell)
+            first, added, is_outside = self.conversations.add(call, cell)
             totals, group = self._totals(first), "held_out" if call.held_out else "others"
+            totals.outside_trial += is_outside
             setattr(totals, group, GroupSums(*map(add, getattr(totals, group), added)))
         if len(self.cells) > self._limit:
             self._shrink()

@@ -19,7 +19,7 @@ WORTH_TELLING = 0.1
 TERMS = (
     "Costs are the provider's own counts, with output, pings and summaries. Both groups share "
     "the provider's cache, such as a warm system prompt, and both keep repair, fallback, budgets, "
-    "existing summaries and compaction on overflow."
+    "existing summaries, and compaction on overflow with any recall tool."
 )
 
 
@@ -62,6 +62,14 @@ class GroupSums(NamedTuple):
         return squares / self.ww / mean**2 * count / (count - 1)
 
 
+class _Conversation(NamedTuple):
+    cell: Cell
+    start: int
+    """A hash of its first record's call site and turn."""
+    usd: float | None
+    """`None` once it has proved to be several that open alike."""
+
+
 class Conversations:
     """The cost so far of the trial's latest conversations. One that is forgotten starts anew."""
 
@@ -69,28 +77,36 @@ class Conversations:
         self.share: float | None = None
         """The latest holdout, if there has been one."""
         self._limit, self._latest = limit, -math.inf
-        self._open: OrderedDict[int, tuple[Cell, float]] = OrderedDict()
+        self._open: OrderedDict[int, _Conversation] = OrderedDict()
         self._one_copy = lru_cache(1024)(lambda cell: cell)  # a cell outweighs the rest of an entry
 
-    def add(self, call: Call, cell: Cell) -> tuple[Cell, GroupSums]:
-        """Give the cell where a record's conversation began, and what it adds to its group."""
+    def add(self, call: Call, cell: Cell) -> tuple[Cell, GroupSums, bool]:
+        """Give the cell where a record's conversation began, and what it adds to its group.
+
+        The last value says that it is outside the trial after all, since its opening is not its own.
+        """
         share = min(max(call.holdout or 0.0, MIN_SHARE), 1 - MIN_SHARE)
         if call.at >= self._latest:
             self.share, self._latest = share, call.at
         if call.cost_usd is None:
             own = call.kind != "call" and call.input_tokens is not None
-            return cell, GroupSums(unpriced=1, unpriced_own=own)
+            return cell, GroupSums(unpriced=1, unpriced_own=own), False
         # A new share may move a conversation to the other group, so each part counts as one.
         key = hash((call.trial_unit, call.held_out, share))
-        new = int(key not in self._open)
-        first, before = (self._one_copy(cell), 0.0) if new else self._open.pop(key)
-        cost, w = call.cost_usd, 1 / (share if call.held_out else 1 - share)
-        self._open[key] = first, before + cost
+        has_turn = call.kind == "call" and call.turn is not None and not call.error
+        start = hash((call.site, call.turn)) if has_turn else 0
+        known = self._open.pop(key, None)
+        first, began, before = known or (self._one_copy(cell), start, 0.0)
+        begins_again = bool(known and start and start == began and call.thread is None)
+        after = None if before is None or begins_again else before + call.cost_usd
+        self._open[key] = _Conversation(first, began or start, after)
         if len(self._open) > self._limit:
             self._open.popitem(last=False)
-        squares = cost * (2 * before + cost)
-        sums = w * new, w * cost, w * w * new, w * w * cost, w * w * squares
-        return first, GroupSums(new, 0, 0, *sums)
+        count = (after is not None) - (known is not None and before is not None)
+        old, new, w = before or 0.0, after or 0.0, 1 / (share if call.held_out else 1 - share)
+        cost, squares = new - old, (new - old) * (new + old)
+        sums = w * count, w * cost, w * w * count, w * w * cost, w * w * squares
+        return first, GroupSums(count, 0, 0, *sums), after is None
 
 
 class Group(NamedTuple):

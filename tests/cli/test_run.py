@@ -151,8 +151,10 @@ def test_a_trial_sees_every_child_and_changes_nothing(place, fake, tmp_path):
     assert len(log.read_bytes().splitlines()) == 4
 
 
-def test_a_holdout_sends_some_threads_as_stock_would(place, fake, tmp_path):
-    run(place, "--holdout=0.5", "--log=calls.jsonl", code=THREADS)
+@pytest.mark.parametrize("own", ["", "import langcache; langcache.LangCache().wrap"])
+def test_a_holdout_sends_some_threads_as_stock_would(own, place, fake, tmp_path):
+    code = THREADS.replace("model.invoke", f"{own}(model).invoke")
+    run(place, "--holdout=0.5", "--log=calls.jsonl", code=code)
     calls = read_log((tmp_path / "calls.jsonl").read_bytes().splitlines())
     held = [r.body for call, r in zip(calls, fake.requests, strict=True) if call.held_out]
     assert 0 < len(held) < 8 and all({*markers(body)} == {"", "system.0"} for body in held)

@@ -203,6 +203,22 @@ def test_tenants_threads_are_told_apart(fake):
     assert len(dict(groups(cache))) == 2
 
 
+@pytest.mark.parametrize("examples", [[], [AIMessage("In the post."), HumanMessage("And this?")]])
+def test_conversations_that_open_alike_are_not_counted_as_one(fake, examples):
+    cache, model = trial(fake)
+    for number in range(5):
+        model.invoke([SYSTEM, HumanMessage("Where is my order?"), *examples])
+        history = [SYSTEM, HumanMessage(text(20, number))]
+        model.invoke([*history, model.invoke(history), HumanMessage("And?")])
+
+    report = cache.report()
+    groups = report.trial.held_out, report.trial.others
+    own = sum(call.cost_usd for at, call in enumerate(report.calls) if at % 3)
+    assert sum(group.conversations for group in groups) == 5
+    assert sum(count * (usd or 0) for count, usd in groups) == pytest.approx(own)
+    assert "without a thread_id" in " ".join(str(report).split())
+
+
 def test_a_greeting_or_another_mode_is_outside(fake):
     cache, model = trial(fake, NEARLY_ALL)
     reply = model.invoke([SYSTEM, HumanMessage("Hello")])
