@@ -154,6 +154,7 @@ def test_bad_input_is_named_and_nothing_is_sent(answers, fake, args, cause):
         ("Lima or Oslo", "other"),
         ("Cairo", "other"),
         ("Oslo, Cairo", "other"),
+        ("<context-91f18ffe>\nThe user lives in Oslo.", "other"),
         ("A sublimate", "other"),
         ("", "other"),
     ],

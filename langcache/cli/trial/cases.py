@@ -33,6 +33,8 @@ class Case(NamedTuple):
 
     def judge(self, answer: str) -> Verdict:
         """Score an answer. One that names the right value beside another is "other"."""
+        if "<context-" in answer:  # a copy of the block holds the right value, but is no answer
+            return "other"
         words = set(re.findall(r"\d\d:\d\d|[a-z]+", answer.lower()))
         named = {each for each in (self.right, *self.stale, *self.wrong) if each.lower() in words}
         if named == {self.right}:
