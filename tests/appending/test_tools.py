@@ -10,6 +10,7 @@ from langchain_anthropic import ChatAnthropic
 from tests.appending.chat import OPUS, RULES, SONNET, Chat, blocks
 from tests.engine.applications import as_text
 
+SECRET = "x7Kq-2mVd-9sLp-4hTz"
 RESPONSES = {"use_responses_api": True}
 WITH_A_FORM = [
     (OPUS, {}),
@@ -24,7 +25,8 @@ FLAPPING = [["lookup", *names] for names in ("ab", "cd", "ae", "fb", "gh", "ca")
 @pytest.mark.parametrize("workers", [1, 3])
 @pytest.mark.parametrize(("spec", "options"), WITH_A_FORM)
 def test_tools_that_accumulate_stay_where_they_were_first_offered(spec, options, workers, fake):
-    chat = Chat(fake, spec, options, workers=workers)
+    secret = SECRET if spec.startswith("vertex") else None  # its token rotates, so is not a key
+    chat = Chat(fake, spec, options, workers=workers, secret=secret)
     sent = [chat.turn(RULES * 2, tools, calls=True, size=2500) for tools in GROWING]
     assert [sorted(each.tools) for each in sent] == list(map(sorted, GROWING))
     assert all(b.read_tokens >= a.input_tokens - 2048 for a, b in pairwise(sent))
