@@ -156,7 +156,7 @@ class Trial(NamedTuple):
         )
         if self.low > 1 or self.high < 1:
             return f"{measured}, so langcache {'pays' if self.low > 1 else 'costs more'}."
-        wait = f" {more} to tell one of {WORTH_TELLING:.0%}." * bool(self.needed)
+        wait = f" {more} to show one of {WORTH_TELLING:.0%}." * bool(self.needed)
         return f"{measured}, which shows no difference.{wait}"
 
 
