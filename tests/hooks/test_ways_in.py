@@ -223,7 +223,7 @@ def test_an_unsupported_model_is_named_once_and_still_counted(cache, warnings):
 
 def test_a_lost_handler_shows_in_the_report(model, cache):
     model.with_config(callbacks=[cache.handler]).bind_tools([LOOKUP]).invoke(PROMPT)
-    assert "handler was lost" in str(cache.report())
+    assert "handler was lost" in " ".join(str(cache.report()).split())
 
 
 def test_an_answer_from_langchains_own_cache_costs_nothing(fake, cache, warnings):

@@ -40,7 +40,7 @@ def test_too_few_conversations_claim_nothing():
 def test_a_trial_that_shows_no_difference_says_how_many_more_would_tell(share):
     costs = holdout.with_gain(holdout.made_up("exponential"), 1)
     early = holdout.run_trial(costs, share, 1000, seed=0)
-    assert f"about {early.needed:,} more conversations to tell one of 10%" in early.findings()[0]
+    assert f"about {early.needed:,} more conversations to show one of 10%" in early.findings()[0]
     late = holdout.run_trial(costs, share, 1000 + early.needed, seed=0)
     assert late.high / late.ratio == pytest.approx(1.1, abs=0.01)
 
