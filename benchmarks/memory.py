@@ -53,7 +53,7 @@ def main() -> None:
         request = SdkRequest(
             api="messages", url=model.anthropic_api_url, model=model.model, account="", body=body
         )
-        sender = Sender(engine, CallContext(origin=origin), model, request, engine.blocking)
+        sender = Sender(engine, CallContext(origin=origin), model, (), request, engine.blocking)
         run(sender.send(_transmit))
         tokens = SYSTEM_TOKENS + sum(map(len, history)) // CHARS_PER_TOKEN
         counts = {"cache_read_input_tokens": read, "cache_creation_input_tokens": tokens - read}
