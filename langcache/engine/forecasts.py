@@ -19,7 +19,7 @@ from langcache.planning.learning import read_boundary
 from langcache.planning.planner import Plan, plan_request
 from langcache.planning.rules import DAY, HOUR, Rules
 from langcache.planning.shadow import WritePolicy
-from langcache.planning.stock import follows_soon, reads_history, stock_ttl, uncompacted
+from langcache.planning.stock import follows_soon, reads_history, uncompacted
 from langcache.planning.tables import TEXTS, Key, Table, Update
 from langcache.planning.usage import Usage
 from langcache.providers.prices import Prices
@@ -108,12 +108,16 @@ class Forecasts:
         plan, stock = evaluated.plan, evaluated.result.stock
         if stock:
             call.stock_input_cost_usd = self._cost(call, plan, usage, stock)
-        call.optimize_input_cost_usd = self._optimize_cost(call, usage, evaluated)
+        context = plan.lookup.context
+        if context.original_prompt is not None:
+            call.optimize_input_cost_usd = call.stock_input_cost_usd
+        if is_simulated(context, plan.lookup.route.rules):
+            self._forecast_defaults(call, usage, evaluated)
         follows_unseen = self._watch_workers(plan, usage)
         if "append_only" not in call.features:
             call.append_only_input_cost_usd = call.optimize_input_cost_usd
             self._forecast_appending(call, usage, evaluated)
-        if plan.lookup.context.cut_tokens:
+        if context.cut_tokens:
             self._add_what_was_cut(call, plan, usage, stock or usage)
         if follows_unseen:
             self._leave_out_unseen(call, usage, evaluated)
@@ -139,7 +143,7 @@ class Forecasts:
         skips = plan.choice is not None and plan.choice.policy < WritePolicy.ALL
         if skips or lookup.prompt is not prompt:
             self.store.commit([DEPARTING.change(lookup.site.key, partial(_earlier, prompt.turn))])
-        if plan.keep_alive or (plan.ttl or 0) > stock_ttl(lookup):
+        if plan.keep_alive or (plan.ttl or 0) > lookup.stock_ttl:
             self.store.commit([OUTLASTING.put(lookup.site.key, True)])
 
     def _watch_workers(self, plan: Plan, usage: Usage) -> bool:
@@ -157,9 +161,8 @@ class Forecasts:
         known = max(lookup.warm_tokens, round(prompt.head_tokens * usage.input / prompt.tokens))
         reads_more = (usage.read or 0) > read_boundary(known)
         # Sub-agents on one thread also skip turns, but they have no history in common.
-        if (reads_more and lookup.others_exist) or (
-            is_unseen and lookup.previous and lookup.kept_blocks
-        ):
+        skips_turns = is_unseen and lookup.previous and lookup.kept_blocks
+        if skips_turns or (reads_more and lookup.others_exist):
             self._shares_until = lookup.now + HOUR
         # With no sign of other workers, it is a first request that holds a reply, as a brief may.
         return is_unseen and (reads_more or lookup.others_exist or lookup.now < self._shares_until)
@@ -192,16 +195,14 @@ class Forecasts:
             usage = usage.scaled(real.input / plan.lookup.given.tokens)
             call.append_only_input_cost_usd = self._cost(call, plan, real, usage)
 
-    def _optimize_cost(self, call: Call, usage: Usage, evaluated: Evaluated) -> float | None:
+    def _forecast_defaults(self, call: Call, usage: Usage, evaluated: Evaluated) -> None:
         plan, answer = evaluated.plan, evaluated.answer
-        rules, context = plan.lookup.route.rules, plan.lookup.context
-        is_rearranged = context.original_prompt is not None
-        stock = call.stock_input_cost_usd if is_rearranged else call.input_cost_usd
-        if not (answer.usage and is_simulated(context, rules)):
-            return stock
-        own = self._cost(call, plan, usage, self._optimized(plan, answer, answer.usage))
-        # Unlike stock's estimate, the simulation knows nothing of other workers.
-        return min(own or 0, stock or 0) if is_rearranged else own
+        if answer.usage:
+            own = self._cost(call, plan, usage, self._optimized(plan, answer, answer.usage))
+            if plan.lookup.context.original_prompt is not None:
+                # Unlike stock's estimate, it knows nothing of workers that share no store.
+                own = min(own or 0, call.stock_input_cost_usd or 0)
+            call.optimize_input_cost_usd = own
 
     def _optimized(self, observed: Plan, answer: ResponseFacts, real: Usage) -> Usage:
         seen, store = observed.lookup, self.simulated

@@ -82,6 +82,8 @@ class CacheLookup(Struct, frozen=True, kw_only=True):
     warm: Place | None
     """The longest entry that is known to be alive."""
     warm_tokens: int
+    stock_ttl: int
+    """The lifetime of stock caching's entries."""
 
     def tokens_at(self, place: Place) -> int:
         """Estimate the provider's count of the prompt up to a place."""
@@ -190,6 +192,7 @@ def look_up(
         seen=found.seen,
         warm=found.warm,
         warm_tokens=min(tokens, found.seen[found.warm].tokens) if found.warm else 0,
+        stock_ttl=given.requested_ttl or route.rules.ttls[0],
     )
 
 

@@ -23,7 +23,7 @@ def stock_usage(
 ) -> tuple[Usage | None, list[Update]]:
     """Estimate stock's counts for a request, or give `None` if they are the `real` ones."""
     prompt, rules = lookup.original, lookup.route.rules
-    scale, ttl = real.input / lookup.given.tokens, stock_ttl(lookup)
+    scale, ttl = real.input / lookup.given.tokens, lookup.stock_ttl
     size = round(prompt.tokens * scale)
     was_stock = lookup.context.mode != "optimize" and caches_as_written(prompt, rules)
     if prompt.end is None or size < rules.min_tokens or was_stock:
@@ -46,7 +46,7 @@ def uncompacted(lookup: CacheLookup, stock: Usage) -> Usage:
     """Add what compaction left out to stock's counts for the compacted prompt."""
     context, rules, previous = lookup.context, lookup.route.rules, lookup.previous
     prompt, read = lookup.original, stock.billable()[0]
-    size, ttl = stock.input + context.cut_tokens, stock_ttl(lookup)
+    size, ttl = stock.input + context.cut_tokens, lookup.stock_ttl
     is_warm = reads_history(lookup, stock)
     if context.compacted:  # stock has made no cut, so only a pause or a new head loses its entry
         is_warm = previous is None or (
@@ -58,15 +58,10 @@ def uncompacted(lookup: CacheLookup, stock: Usage) -> Usage:
     return usage_of(size, read + context.cut_tokens * is_warm, markers, 0)
 
 
-def stock_ttl(lookup: CacheLookup) -> int:
-    """Give the lifetime of stock's entries."""
-    return lookup.original.requested_ttl or lookup.route.rules.ttls[0]
-
-
 def follows_soon(lookup: CacheLookup) -> bool:
     """Say whether the conversation is known to have had a request within stock's TTL."""
     previous = lookup.previous
-    return previous is not None and lookup.now - previous.timing.started <= stock_ttl(lookup)
+    return previous is not None and lookup.now - previous.timing.started <= lookup.stock_ttl
 
 
 def reads_history(lookup: CacheLookup, stock: Usage) -> bool:
