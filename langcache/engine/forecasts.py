@@ -162,7 +162,9 @@ class Forecasts:
         reads_more = (usage.read or 0) > read_boundary(known)
         # Sub-agents on one thread also skip turns, but they have no history in common.
         skips_turns = is_unseen and lookup.previous and lookup.kept_blocks
-        if skips_turns or (reads_more and lookup.others_exist):
+        # With a shared store, these signs mean only that it was late.
+        is_hidden = not self._real.shared or would_differ(plan, self.store)
+        if is_hidden and (skips_turns or (reads_more and lookup.others_exist)):
             self._shares_until = lookup.now + HOUR
         # With no sign of other workers, it is a first request that holds a reply, as a brief may.
         return is_unseen and (reads_more or lookup.others_exist or lookup.now < self._shares_until)
