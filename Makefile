@@ -30,8 +30,9 @@ lint: .venv/installed
 bench: bench-speed .venv-peers/installed
 	$(BENCH).apps $(APPS) --append-only --file
 	$(BENCH).apps $(APPS) --append-only --thinking --model claude
-	$(BENCH).forecasts $(APPS)
+	$(BENCH).forecasts $(APPS) --file
 	$(BENCH).search
+	$(BENCH).search --first 2000 --seeds 200
 	$(BENCH).prefixes
 	$(BENCH).conversations $(DATA)/conversations/*.jsonl.gz
 	$(BENCH).compaction
