@@ -30,7 +30,8 @@ lint: .venv/installed
 bench: bench-speed .venv-peers/installed
 	$(BENCH).apps $(APPS) --append-only --file
 	$(BENCH).apps $(APPS) --append-only --thinking --model claude
-	$(BENCH).forecasts $(APPS) --file
+	$(BENCH).forecasts $(APPS)
+	$(BENCH).forecasts $(APPS) --file --workers 4
 	$(BENCH).search
 	$(BENCH).search --first 2000 --seeds 200
 	$(BENCH).prefixes

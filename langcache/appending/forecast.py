@@ -50,7 +50,7 @@ def appended_usage(
         return None
     past, template, turns_warm = choices.request.past, choices.request.template, False
     if past and lookup.now - past.sent.at <= ttl * past.age:
-        # Outside mode observe it began at a site's first change, which would have taught the option.
+        # Outside mode observe it began at a site's first change, which teaches the option.
         is_late = lookup.context.mode != "observe" and not (template.leads or template.steady)
         turns_warm = is_late or past.age > 1 or _front(past.sent) == _front(sent)
     return _usage(plan, choices, ttl, head_warm=head_warm, turns_warm=turns_warm)

@@ -83,7 +83,7 @@ class Conversations:
     def add(self, call: Call, cell: Cell) -> tuple[Cell, GroupSums, bool]:
         """Give the cell where a record's conversation began, and what it adds to its group.
 
-        The last value says that it is outside the trial after all, since its opening is not its own.
+        The last value says that it is outside the trial after all, since others open alike.
         """
         share = min(max(call.holdout or 0.0, MIN_SHARE), 1 - MIN_SHARE)
         if call.at >= self._latest:
