@@ -93,6 +93,9 @@ def _longest_hit(
         entry = snapshot.get(STOCK, prefix.key)
         if entry and entry.ready <= lookup.now <= entry.expires and entry.layout == prefix.layout:
             return place, entry.tokens
+        # Only the conversation's record tells of this place, so a shared store was not asked.
+        if previous and place == extended and lookup.same_head and follows_soon(lookup):
+            return place, previous.input_tokens
     return None, 0
 
 
@@ -132,13 +135,20 @@ def _read_from_others(lookup: CacheLookup, real: Usage, scale: float) -> int:
     if prompt is not sent and not lookup.context.kept_head:
         return 0
     if _reads_history(sent, read / scale, last) and not _ends_with_notes(lookup):
-        if lookup.is_direct and not follows_soon(lookup):
+        if _follows_a_pause(lookup):
             return 0  # only pings or a longer TTL have kept it
         if prompt is sent:
             return read
         if last and read_boundary(round(read / scale)) >= sent.prefixes[last].tokens:
             return round(_last_request(prompt) * scale)
     return 0 if lookup.route.rules.writes_unasked else min(read, round(prompt.head_tokens * scale))
+
+
+def _follows_a_pause(lookup: CacheLookup) -> bool:
+    """Whether stock's TTL has surely passed. Within a turn, others' steps do not show."""
+    previous = lookup.previous
+    is_next_turn = previous is not None and lookup.given.turn == previous.turn + 1
+    return is_next_turn and not (lookup.others_exist or follows_soon(lookup))
 
 
 def _reads_history(prompt: Prompt, read: float, last: Place | None) -> bool:

@@ -253,6 +253,17 @@ def test_the_estimates_hold_on_a_recorded_application(app):
         assert abs(error.share) < (0.03 if policy == "stock" else 0.1) and not error.left_out
 
 
+@pytest.mark.parametrize("file", [False, True])
+def test_stock_reads_another_workers_step_within_one_turn(file):
+    def bills(policy):
+        return forecasts.records(
+            needs.shared("data/apps_more/biomni.jsonl.xz"), CLAUDE, policy, 4, file
+        )
+
+    estimate = sum(total(calls, "stock") for calls, _ in bills("optimize"))
+    assert estimate == pytest.approx(sum(bill for _, bill in bills("stock")), rel=0.03)
+
+
 @pytest.mark.parametrize("whole", [False, True])
 def test_only_a_whole_forecast_calls_appending_useless(whole):
     _, calls = chats("langcache", count=1)
