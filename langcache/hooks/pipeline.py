@@ -297,8 +297,9 @@ class _Invocation:
             response.calls = [record]
             if self._hold:
                 self._hold.booked(record)
-            elif error is None:
-                sdk_patches.missed(call.model, record.model)
+        if call.context.origin.budgets and error is None and bool(sender) == bool(self._hold):
+            # It was held twice, or not at all.
+            sdk_patches.note_seen(call.model, _names_of(call)[1], seen=bool(sender))
         # A call that was abandoned may be billed, so with no record its expected cost stays.
         if self._hold and (response.calls or isinstance(error, Exception | None)):
             self._hold.release()

@@ -426,6 +426,22 @@ def test_so_is_a_subclass_that_sends_in_its_own_way(fake):
     assert 0.03 < spend(limited(fake, Budget(0.05), model=bare)[1]).spent_usd <= 0.05
 
 
+@pytest.mark.parametrize("budgets", [[], [Budget(1)]])
+def test_one_call_that_passed_the_patches_by_does_not_double_later_holds(
+    fake, budgets, monkeypatch
+):
+    bare = fake.chat_model(CLAUDE)
+    model = LangCache(budgets=budgets, clock=fake.clock).wrap(bare)
+    answer = bare._generate([HumanMessage("Hi")])
+    with monkeypatch.context() as patch:
+        patch.setattr(type(bare), "_generate", lambda *args, **kwargs: answer)
+        model.invoke("Hi")
+    model.invoke("Hi")
+
+    _, model = limited(fake, Budget(0.02))
+    assert model.invoke(text(2000))
+
+
 def test_mode_off_refuses_nothing(fake):
     limited(fake, Budget(0), mode="off")[1].invoke("Hi")
     assert len(fake.requests) == 1

@@ -39,9 +39,9 @@ def sees(model: Any, name: str, messages: Any) -> bool:
     return _seen.get(key, True)
 
 
-def missed(model: Any, name: str) -> None:
-    """Note that a request has passed the patches by, as one of a subclass's own may."""
-    _seen[type(model), name] = False
+def note_seen(model: Any, name: str, *, seen: bool) -> None:
+    """Note whether the patches took a model's latest request. A subclass's own may pass by."""
+    _seen[type(model), name] = seen
 
 
 def build_request(
