@@ -432,13 +432,13 @@ def test_one_call_that_passed_the_patches_by_does_not_double_later_holds(
 ):
     bare = fake.chat_model(CLAUDE)
     model = LangCache(budgets=budgets, clock=fake.clock).wrap(bare)
-    answer = bare._generate([HumanMessage("Hi")])
+    answer = bare._create(bare._get_request_payload("Hi"))
     with monkeypatch.context() as patch:
-        patch.setattr(type(bare), "_generate", lambda *args, **kwargs: answer)
+        patch.setattr(type(bare), "_create", lambda *args: answer)
         model.invoke("Hi")
     model.invoke("Hi")
 
-    _, model = limited(fake, Budget(0.02))
+    _, model = limited(fake, Budget(0.01))
     assert model.invoke(text(2000))
 
 
