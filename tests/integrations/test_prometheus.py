@@ -22,12 +22,12 @@ def substitute(text, replacements):
     return text
 
 
-def check_dashboard(get, values):
+def check_dashboard(get, values, output):
     dashboard = json.loads((INTEGRATIONS / "grafana" / "dashboard.json").read_text())
-    found = {}
+    found, queries = {}, {}
     for panel in dashboard["panels"]:
         for target in panel["targets"]:
-            query = substitute(target["expr"], VARIABLES)
+            query = queries[target["legendFormat"]] = substitute(target["expr"], VARIABLES)
             found[target["legendFormat"]] = numbers = values(query)
             assert any(map(math.isfinite, numbers)), query  # an idle node has no hit rate
             for label in re.findall(r"{{(\w+)}}", target["legendFormat"]):
@@ -35,7 +35,8 @@ def check_dashboard(get, values):
     for variable in dashboard["templating"]["list"][1:]:
         metric, label = re.fullmatch(r"label_values\((\w+), (\w+)\)", variable["query"]).groups()
         assert get(f"label/{label}/values", **{"match[]": metric})
-    assert 0.5 < found["hit rate"][0] < 1
+    # Over its first few scrapes, Prometheus extrapolates each counter by a different factor.
+    eventually(lambda: 0.5 < values(queries["hit rate"])[0] < 1, output)
     for name in "spent", "saved", "lost", "read", "written", "switches", "compactions", "failures":
         assert found[name][0] > 0, name
 
@@ -77,5 +78,5 @@ def test_every_query_finds_its_data(tmp_path):
             "sum(model:langcache_lost_usd:top1h) and max(node:langcache_calls:increase1h) > 20"
         )
         eventually(lambda: values(f"{all_rose} and {recorded}"), output)
-        check_dashboard(get, values)
+        check_dashboard(get, values, output)
         check_rules(get, values)
