@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from langcache.ledger.figures import POLICIES
 from langcache.ledger.records import Call
-from langcache.ledger.report import POLICIES, Report, report_of
+from langcache.ledger.report import Report, report_of
 from langcache.ledger.settings import settings_on
 from langcache.providers.prices import Prices
 from langcache.replay.baselines import fixed_cost, separate_heads

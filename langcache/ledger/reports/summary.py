@@ -8,10 +8,11 @@ from dataclasses import dataclass, field
 from operator import attrgetter, itemgetter
 from zlib import crc32
 
+from langcache.ledger.figures import remarks_on
 from langcache.ledger.labels import BUILT_IN, Cell
 from langcache.ledger.losses import MAX_GROUPS, Misses
 from langcache.ledger.records import Call
-from langcache.ledger.report import Report, remarks_on, report_of
+from langcache.ledger.report import Report, report_of
 from langcache.ledger.settings import Replayer
 from langcache.ledger.totals import Breakdown, CallTotals
 
